@@ -1,0 +1,41 @@
+"""An input pipeline for sequence models: index once, plan from lengths, decode in place."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from datalayer.base.errors import DataError as DataError
+    from datalayer.layer.layer import DataLayer as DataLayer
+    from datalayer.sources.mixture import Mixture as Mixture
+    from datalayer.sources.table import Table as Table
+    from datalayer.sources.text import ParallelText as ParallelText
+    from datalayer.sources.tfrecords import TFRecords as TFRecords
+    from datalayer.staging.queue import PaddingQueue as PaddingQueue
+    from datalayer.tokenizers.protocol import Tokenizer as Tokenizer
+    from datalayer.tokenizers.sentencepiece import SentencePiece as SentencePiece
+    from datalayer.tokenizers.vocabulary import Vocabulary as Vocabulary
+
+# Names load on first use, so that a program pays only for the libraries that it needs.
+_HOMES = {
+    "DataError": "base.errors",
+    "DataLayer": "layer.layer",
+    "Mixture": "sources.mixture",
+    "PaddingQueue": "staging.queue",
+    "ParallelText": "sources.text",
+    "SentencePiece": "tokenizers.sentencepiece",
+    "TFRecords": "sources.tfrecords",
+    "Table": "sources.table",
+    "Tokenizer": "tokenizers.protocol",
+    "Vocabulary": "tokenizers.vocabulary",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'datalayer' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"datalayer.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

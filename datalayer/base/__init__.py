@@ -1,0 +1,1 @@
+"""What every stage uses: errors, kernels, threads, memory maps and the cache."""

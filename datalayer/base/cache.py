@@ -1,0 +1,178 @@
+"""A folder of files that are costly to make, shared safely between threads and processes.
+
+An entry is one file: its contents, then JSON facts, then a footer. It is written under a temporary
+name, while a lock on that name is held, and then renamed. The kernel releases the lock of a killed
+process, and the next one to come overwrites what it left.
+"""
+
+import contextlib
+import dataclasses
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+from datalayer.base.prefetch import Prefetcher
+
+Facts = dict[str, Any]
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MAGIC = b"datalayer cache1"
+_FOOTER = struct.Struct("<QII16s")  # Size of the contents, size and CRC of the facts, magic.
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """How to make an entry.
+
+    Attributes:
+        kind: One lower-case word, which starts the file's name.
+        key: JSON values that cover everything that the contents depend on.
+        label: What the entry was made from, for people.
+        write: Writes the contents, and returns facts to keep beside them.
+    """
+
+    kind: str
+    key: Any
+    label: str
+    write: Callable[[BinaryIO], Facts]
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A finished entry, whose contents are the first `size` bytes of `path`."""
+
+    path: str
+    size: int
+    label: str
+    facts: Facts
+
+
+def file_stamp(path: str | os.PathLike[str]) -> tuple[int, int, int, int]:
+    """Numbers that change whenever the file does, even if its size and date are put back."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+class Cache:
+    """The cache in `folder`: by default $DATALAYER_CACHE, or else datalayer in the user's cache."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "datalayer")
+        folder = folder or os.environ.get("DATALAYER_CACHE") or default
+        self.folder = os.path.abspath(os.path.expanduser(folder))
+
+    def get(self, jobs: Sequence[Job], threads: int = 1) -> list[Entry]:
+        """The entry of each job, making those that are missing.
+
+        Jobs that another process has in hand are left for last, so processes that start together
+        share the work.
+        """
+        paths = [self._path(job) for job in jobs]
+        entries = {path: entry for path in paths if (entry := read_entry(path))}
+        for wait in (False, True):
+            missing = {p: job for p, job in zip(paths, jobs, strict=True) if p not in entries}
+            tasks = [(path, job, wait) for path, job in missing.items()]
+            if len(tasks) > 1 and threads > 1:
+                with Prefetcher(self._make, tasks, threads=threads, capacity=8 * threads) as ahead:
+                    made = list(ahead)
+            else:
+                made = [self._make(task) for task in tasks]
+            entries.update({entry.path: entry for entry in made if entry})
+        return [entries[path] for path in paths]
+
+    def remake(self, job: Job) -> Entry:
+        """Replaces an entry whose contents turned out to be damaged."""
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path(job))
+        return self.get([job])[0]
+
+    def _path(self, job: Job) -> str:
+        digest = hashlib.sha256(json.dumps(job.key, sort_keys=True).encode()).hexdigest()
+        return os.path.join(self.folder, f"{job.kind}-{digest[:32]}.datalayer")
+
+    def _make(self, task: tuple[str, Job, bool]) -> Entry | None:
+        path, job, wait = task
+        with self._explained():
+            os.makedirs(self.folder, exist_ok=True)
+            with _locked(path + ".partial", wait) as file:
+                if file is None:
+                    return None
+                try:
+                    entry = read_entry(path)
+                    if entry is None:
+                        entry = _write_entry(file, path, job)
+                        os.replace(path + ".partial", path)
+                        return entry
+                except BaseException:
+                    os.unlink(path + ".partial")
+                    raise
+                os.unlink(path + ".partial")
+                return entry
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            ours = self.folder.startswith(str(error.filename)) or self.folder in str(error.filename)
+            if not ours and error.errno not in _DISK_FULL:
+                raise
+            raise OSError(
+                error.errno,
+                f"Cannot write to the cache in {self.folder}: {error.strerror}. Set "
+                "DATALAYER_CACHE to a writable folder with room, or run `datalayer cache --clear`",
+            ) from error
+
+
+def read_entry(path: str) -> Entry | None:
+    """The entry at `path`, or None if there is no whole entry there."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            end = file.seek(-_FOOTER.size, os.SEEK_END)
+            size, facts_size, checksum, magic = _FOOTER.unpack(file.read(_FOOTER.size))
+            if magic != _MAGIC or size + facts_size != end:
+                return None
+            text = os.pread(file.fileno(), facts_size, size)
+    except OSError:
+        return None
+    return Entry(path, size, *json.loads(text)) if zlib.crc32(text) == checksum else None
+
+
+def _write_entry(file: BinaryIO, path: str, job: Job) -> Entry:
+    if file.seek(0, os.SEEK_END):
+        file.seek(0)
+        file.truncate()
+    text = json.dumps([job.label, job.write(file)]).encode()
+    size = file.tell()
+    file.write(text + _FOOTER.pack(size, len(text), zlib.crc32(text), _MAGIC))
+    file.flush()
+    return Entry(path, size, *json.loads(text))
+
+
+@contextlib.contextmanager
+def _locked(path: str, wait: bool) -> Iterator[BinaryIO | None]:
+    """Opens and locks `path`. Yields None if it is locked already and `wait` is false."""
+    while True:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                break
+            # The last holder may have renamed or removed the file while this one waited.
+            if _is_at(file, path):
+                yield file
+                return
+    yield None
+
+
+def _is_at(file: BinaryIO, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except FileNotFoundError:
+        return False

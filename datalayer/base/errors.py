@@ -1,0 +1,14 @@
+"""The error for bad data, and the wording that messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DataError(ValueError):
+    """Input that cannot be used. The message gives the place, the value and a remedy."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """Returns " Did you mean 'x'?" for the choice nearest to `name`, or "" if none is near."""
+    nearest = difflib.get_close_matches(name, list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

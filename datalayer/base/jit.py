@@ -1,0 +1,45 @@
+"""The decorator for Numba kernels."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.extending import is_jitted
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles `function` on first use, to run without the GIL, and keeps the machine code.
+
+    Kernels allocate nothing: callers pass the arrays in. That spares them reference counting,
+    which would otherwise cost more than the work in the inner loops.
+    """
+    return _compile(function, inline=False)
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel that only other kernels call, and that is merged into them."""
+    return _compile(function, inline=True)
+
+
+def _compile(function: Callable[..., Any], inline: bool) -> Callable[..., Any]:
+    # Numba notices an edit only in a kernel's own file. Its cache goes by name, so a name that
+    # covers the kernels in reach also notices edits to those.
+    in_reach = sorted(v.py_func.__qualname__ for v in function.__globals__.values() if is_jitted(v))
+    stamp = (_checksum(function.__code__.co_filename), in_reach, numba.config.BOUNDSCHECK)
+    function.__qualname__ += f"_{zlib.crc32(repr(stamp).encode()):08x}"
+    options: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
+    options["no_cfunc_wrapper"] = True
+    if inline:
+        return numba.njit(forceinline=True, **options)(function)
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # Neither the package's folder nor the home folder can be written.
+        return numba.njit(**options)(function)
+
+
+@functools.cache
+def _checksum(path: str) -> int:
+    return zlib.crc32(Path(path).read_bytes())

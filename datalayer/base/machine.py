@@ -1,0 +1,129 @@
+"""Single machine instructions for kernels, which Numba does not offer by name."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from datalayer.base.jit import inline
+
+Bytes = NDArray[np.uint8]
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emits a call of the LLVM intrinsic `name`."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _load(context: Any, builder: Any, signature: Any, args: Any, kind: Any, size: int) -> Any:
+    """Emits an unaligned load of `size` bytes, which obeys NUMBA_BOUNDSCHECK as indexing does."""
+    array = context.make_array(signature.args[0])(context, builder, args[0])
+    if context.enable_boundscheck:
+        for offset in (0, size - 1):
+            cgutils.do_boundscheck(
+                context, builder, builder.add(args[1], _I64(offset)), array.nitems
+            )
+    return builder.load(
+        builder.bitcast(builder.gep(array.data, [args[1]]), kind.as_pointer()), align=1
+    )
+
+
+@intrinsic
+def _load32(typing: Any, data: Any, at: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(_load(context, builder, signature, args, _I32, 4), _I64)
+
+    return types.int64(data, types.int64), emit
+
+
+@intrinsic
+def _load64(typing: Any, data: Any, at: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load(context, builder, signature, args, _I64, 8)
+
+    return types.int64(data, types.int64), emit
+
+
+@intrinsic
+def _top_bits(typing: Any, data: Any, at: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(_I8, 64)
+        block = _load(context, builder, signature, args, vector, 64)
+        return builder.bitcast(builder.icmp_signed("<", block, vector(None)), _I64)
+
+    return types.int64(data, types.int64), emit
+
+
+@intrinsic
+def _trailing_zeros(typing: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def _pointer(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], _I8.as_pointer())
+
+    return types.CPointer(types.uint8)(types.int64), emit
+
+
+@intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[0], _I8.as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+        return context.get_dummy_value()
+
+    return types.void(types.int64), emit
+
+
+@inline
+def load32(data: Bytes, at: int) -> int:
+    """The unsigned little-endian number in `data[at : at + 4]`."""
+    return _load32(data, at)
+
+
+@inline
+def load64(data: Bytes, at: int) -> int:
+    """The signed little-endian number in `data[at : at + 8]`."""
+    return _load64(data, at)
+
+
+@inline
+def top_bits(data: Bytes, at: int) -> int:
+    """A word whose bit i is the top bit of `data[at + i]`, or 1 past the end of `data`."""
+    if at + 64 <= len(data):
+        return _top_bits(data, at)
+    bits = -1
+    for i in range(len(data) - at):
+        bits ^= np.int64(data[at + i] < 128) << i
+    return bits
+
+
+@inline
+def trailing_zeros(word: int) -> int:
+    """The position of the lowest set bit, or 64."""
+    return _trailing_zeros(word)
+
+
+@inline
+def bytes_at(address: int, size: int) -> Bytes:
+    """Memory as an array. The caller keeps it mapped."""
+    return numba.carray(_pointer(address), size)
+
+
+@inline
+def prefetch(address: int) -> None:
+    """Starts loading a cache line. Any address is safe."""
+    _prefetch(address)

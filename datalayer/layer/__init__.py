@@ -1,0 +1,1 @@
+"""DataLayer, which joins the stages."""

@@ -1,0 +1,1 @@
+"""Which examples form which batch, worked out from lengths alone."""

@@ -1,0 +1,1 @@
+"""Corpora as users have them, each of which gives shards."""
