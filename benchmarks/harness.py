@@ -1,0 +1,97 @@
+"""What the benchmarks share: real data, clocks and tables."""
+
+import contextlib
+import dataclasses
+import os
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """One run: the amount of work that it reported, and its wall and CPU seconds."""
+
+    amount: float
+    wall: float
+    cpu: float
+
+    @property
+    def rate(self) -> float:
+        return self.amount / self.wall
+
+
+def real_data() -> Path:
+    """The folder of real files that docs/benchmarks.md describes."""
+    if not os.environ.get("DATALAYER_TEST_DATA"):
+        sys.exit("Set DATALAYER_TEST_DATA to the folder that docs/benchmarks.md describes.")
+    return Path(os.environ["DATALAYER_TEST_DATA"])
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """A temporary folder, which also holds the cache."""
+    with tempfile.TemporaryDirectory(prefix="datalayer-") as folder:
+        os.environ["DATALAYER_CACHE"] = os.path.join(folder, "cache")
+        yield Path(folder)
+
+
+def empty_cache() -> None:
+    """Empties the cache that `scratch` set up."""
+    shutil.rmtree(os.environ["DATALAYER_CACHE"], ignore_errors=True)
+
+
+def wmt_copies(folder: Path, copies: int) -> list[str]:
+    """Separate copies of the WMT shard, so that none shares memory with another."""
+    shard = max((real_data() / "wmt_tfrecord").iterdir(), key=lambda path: path.stat().st_size)
+    folder.mkdir(parents=True, exist_ok=True)
+    return [str(shutil.copyfile(shard, folder / f"train-{n:05}")) for n in range(copies)]
+
+
+def timed(work: Callable[[], float]) -> Timing:
+    """Runs `work`, which returns how much it did. CPU seconds include finished subprocesses."""
+
+    def cpu() -> float:
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return time.process_time() + children.ru_utime + children.ru_stime
+
+    wall_before, cpu_before = time.perf_counter(), cpu()
+    amount = work()
+    return Timing(amount, time.perf_counter() - wall_before, cpu() - cpu_before)
+
+
+def race(entrants: Mapping[str, Callable[[], float]], rounds: int = 3) -> dict[str, Timing]:
+    """The median run of each entrant. They take turns, so that drift touches all alike."""
+    runs = [{name: timed(work) for name, work in entrants.items()} for _ in range(rounds)]
+    return {
+        name: sorted((run[name] for run in runs), key=lambda timing: timing.wall)[rounds // 2]
+        for name in entrants
+    }
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Prints Markdown."""
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|")
+    print(flush=True)
+
+
+def print_race(timings: Mapping[str, Timing], peer: str, unit: str = "tokens") -> None:
+    """Prints each entrant's speed, and its ratio to that of `peer`."""
+    print_table(
+        ["", f"Million {unit}/s", "Ratio", "Wall s", "CPU s"],
+        [
+            [
+                name,
+                f"{timing.rate / 1e6:,.2f}",
+                f"{timing.rate / timings[peer].rate:.2f}x",
+                f"{timing.wall:.2f}",
+                f"{timing.cpu:.2f}",
+            ]
+            for name, timing in timings.items()
+        ],
+    )
