@@ -1,16 +1,164 @@
 """The methods of a layer that face TensorFlow, which is loaded when one of them is first called."""
 
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from datalayer.layer.params import read_params
 
 if TYPE_CHECKING:
+    import keras
     import tensorflow as tf
+
+    from datalayer.layer.layer import DataLayer
+    from datalayer.tensors.graph import GraphInput
 
 
 class Adapters:
-    """A base of `DataLayer`. What it stores is named `_tf...`, and is left out of copies."""
+    """A base of `DataLayer`. What it stores under a name in `_tf...` is left out of copies."""
 
-    def dataset(self: Any) -> "tf.data.Dataset":
+    _params: Mapping[str, Any] = {}
+    _tf_input: GraphInput | None = None
+    _tf_distributed = False
+
+    def dataset(self) -> tf.data.Dataset:
         """The batches as a dataset. Each of its iterators starts from the layer's position."""
         from datalayer.tensors.dataset import make_dataset
 
-        return make_dataset(self)
+        self._refuse_if_distributed()
+        return make_dataset(self._layer)
+
+    def distribute(self, strategy: tf.distribute.Strategy) -> tf.distribute.DistributedDataset:
+        """A dataset that gives each replica of `strategy` a batch of its own at every step.
+
+        Every replica is a worker, so the budget is per replica. From now on `len(layer)` and
+        `layer.state_dict(step)` count the steps of the strategy.
+        """
+        from datalayer.tensors.distribute import count_replicas, distribute
+
+        count_replicas(self._layer, strategy)
+        return distribute(self._layer, strategy)
+
+    def checkpoint(self, step: Any) -> tf.train.Checkpoint:
+        """The layer's position, to be saved and restored inside a `tf.train.Checkpoint`.
+
+        Args:
+            step: The variable that counts the trainer's steps, such as `optimizer.iterations`.
+                It is saved too. Restore before making an iterator.
+        """
+        from datalayer.tensors.checkpoint import position_checkpoint
+
+        return position_checkpoint(self._layer, step)
+
+    @property
+    def start_id(self) -> int:
+        """What a decoder's input starts with: BOS if it is known, else EOS, else the pad id."""
+        side = self._layer.sides[-1]
+        return next(
+            id_ for id_ in (side.bos_id, side.eos_id, self._layer.pad_id) if id_ is not None
+        )
+
+    def for_fit(self, model: keras.Model, **options: Any) -> dict[str, Any]:
+        """The arguments for `model.fit(**...)`: every batch of every epoch from the position on.
+
+        Args:
+            model: The compiled model. Its distribution strategy is followed.
+            **options: Any of the following.
+                epochs: Replaces the layer's number of epochs.
+                steps_per_epoch: Ends Keras's epochs after so many steps each. The run is the same.
+                validation_data: A layer, or anything that Keras takes.
+                callbacks: Further callbacks.
+                backup: A folder. The run resumes from it, and saves itself there after each epoch.
+                backup_every: Saves after so many steps as well.
+                start_id: Replaces `layer.start_id`.
+        """
+        from datalayer.tensors.keras_runs import fit_arguments
+
+        return fit_arguments(self._layer, model, **options)
+
+    def for_evaluate(self, model: keras.Model, **options: Any) -> dict[str, Any]:
+        """The arguments for `model.evaluate(**...)`. The options are `callbacks` and `start_id`."""
+        from datalayer.tensors.keras_runs import evaluate_arguments
+
+        return evaluate_arguments(self._layer, model, **options)
+
+    def for_predict(self, model: keras.Model, **options: Any) -> dict[str, Any]:
+        """The arguments for `model.predict(**...)`, which then gives a row for each example, in
+        input order. The option is `start_id`."""
+        from datalayer.tensors.keras_predict import predict_arguments
+
+        return predict_arguments(self._layer, model, **options)
+
+    @classmethod
+    def from_params(
+        cls, params: Mapping[str, Any], num_workers: int = 1, worker_id: int = 0, **options: Any
+    ) -> Self:
+        """A layer from an OpenSeq2Seq parameter dict. `options` go on top of what it says."""
+        arguments = read_params(params) | {"num_workers": num_workers, "worker_id": worker_id}
+        layer = cls(**(arguments | options))
+        layer._params = dict(params)
+        return layer
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The dict given to `from_params`, with the mode and the sizes of the vocabularies."""
+        sides = self._layer.corpus.sides
+        sizes = [
+            *self._layer.vocab_sizes,
+            *(side.vocab_size for side in sides[len(self._layer.sides) :]),
+        ]
+        return {
+            **self._params,
+            "mode": self._layer.settings.mode,
+            "src_vocab_size": sizes[0],
+            "tgt_vocab_size": sizes[-1] or sizes[0],
+        }
+
+    def get_size_in_samples(self) -> int:
+        """The number of examples that are kept, over all workers."""
+        return self._layer.counts.kept
+
+    def build_graph(self) -> None:
+        """Makes `iterator` and `input_tensors` in the current graph, or for eager execution."""
+        self._input.build()
+
+    @property
+    def input_tensors(self) -> Mapping[str, list[tf.Tensor]]:
+        """{"source_tensors": [ids, lengths], "target_tensors": [ids, lengths]}.
+
+        They hold a new batch at each `session.run`, at each call of a `tf.function`, and in
+        eager mode whenever a side is read again. At the end, `tf.errors.OutOfRangeError` is raised.
+        """
+        return self._input.tensors()
+
+    @property
+    def iterator(self) -> Any:
+        """The iterator behind `input_tensors`. In a session, run its `initializer` first."""
+        return self._input.iterator()
+
+    @property
+    def batched_dataset(self) -> tf.data.Dataset:
+        """A dataset of the ids alone, as tuples: (source, target), or (source,)."""
+        from datalayer.tensors.graph import id_dataset
+
+        return id_dataset(self._layer)
+
+    @property
+    def _layer(self) -> DataLayer:
+        return cast("DataLayer", self)
+
+    @property
+    def _input(self) -> GraphInput:
+        from datalayer.tensors.graph import GraphInput
+
+        if self._tf_input is None:
+            self._tf_input = GraphInput(self._layer)
+        return self._tf_input
+
+    def _refuse_if_distributed(self) -> None:
+        if self._tf_distributed:
+            raise ValueError(
+                "This layer feeds the replicas of a strategy, so on its own it would give only "
+                "one replica's share. Read layer.replace(num_workers=1) for all of the data."
+            )

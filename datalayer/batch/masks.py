@@ -1,0 +1,96 @@
+"""Attention masks and the decoder shift, the same for packed and unpacked batches.
+
+The arrays may be those of NumPy, JAX, PyTorch, TensorFlow or Keras, and results are of the same
+kind. A mask is boolean, [rows, queries, keys], and true where a query may look at a key. It is
+false throughout for a query that is padding.
+"""
+
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+Array = Any
+Batch = Mapping[str, Array]
+
+# Each offers cumsum, ones_like, roll and where, with the same positional arguments.
+_LIBRARIES = {
+    "jax": "jax.numpy",
+    "jaxlib": "jax.numpy",
+    "keras": "keras.ops",
+    "tensorflow": "tensorflow",
+    "torch": "torch",
+}
+
+
+def with_segments(batch: Batch) -> dict[str, Array]:
+    """The batch with segment ids and positions for each side. An unpacked row is one segment."""
+    result = dict(batch)
+    for side in ("source", "target"):
+        if side in batch:
+            result[f"{side}_segment_ids"], result[f"{side}_positions"] = _layout(batch, side)
+    return result
+
+
+def self_attention_mask(batch: Batch, side: str = "source") -> Array:
+    """Lets each token see the whole of its own example."""
+    segments, _ = _layout(batch, side)
+    return _same_example(segments, segments)
+
+
+def causal_mask(batch: Batch, side: str = "target") -> Array:
+    """Lets each token see itself and the earlier tokens of its own example."""
+    segments, positions = _layout(batch, side)
+    return _same_example(segments, segments) & (positions[:, :, None] >= positions[:, None, :])
+
+
+def cross_attention_mask(batch: Batch) -> Array:
+    """Lets each target token see the source of its own example."""
+    return _same_example(_layout(batch, "target")[0], _layout(batch, "source")[0])
+
+
+def shift_right(batch: Batch, start_id: int, side: str = "target") -> Array:
+    """A decoder's input: each example starts with `start_id` and loses its last token.
+
+    >>> import numpy as np
+    >>> shift_right({"target": np.array([[5, 6, 1, 0]]), "target_length": np.array([3])}, 2)
+    array([[2, 5, 6, 0]])
+    """
+    segments, positions = _layout(batch, side)
+    ids = batch[side]
+    library = _library(ids)
+    starts = library.ones_like(ids) * start_id
+    shifted = library.where(positions > 0, library.roll(ids, 1, 1), starts)
+    return library.where(segments > 0, shifted, ids)
+
+
+def _same_example(queries: Array, keys: Array) -> Array:
+    queries, keys = queries[:, :, None], keys[:, None, :]
+    # On Keras's symbolic tensors, == compares the objects.
+    return (queries >= keys) & (queries <= keys) & (queries > 0)
+
+
+def _layout(batch: Batch, side: str) -> tuple[Array, Array]:
+    """Segment ids and positions, [rows, width]. Both are 0 on padding."""
+    if f"{side}_segment_ids" in batch:
+        return batch[f"{side}_segment_ids"], batch[f"{side}_positions"]
+    if side not in batch:
+        raise ValueError(
+            f"The batch has no side {side!r}, only the keys {sorted(batch)}. "
+            'The one side of a language model is side="source".'
+        )
+    library = _library(batch[side])
+    ones = library.ones_like(batch[side])
+    columns = library.cumsum(ones, 1, **_keep_dtype(library, ones)) - 1
+    segments = library.where(columns < batch[f"{side}_length"][:, None], ones, ones - 1)
+    return segments, columns * segments
+
+
+def _keep_dtype(library: ModuleType, array: Array) -> dict[str, Any]:
+    """NumPy and PyTorch widen a sum of int32 unless told not to."""
+    return {"dtype": array.dtype} if library.__name__ in ("numpy", "torch") else {}
+
+
+def _library(array: Array) -> ModuleType:
+    package = type(array).__module__.partition(".")[0]
+    return sys.modules[_LIBRARIES.get(package, "numpy")]

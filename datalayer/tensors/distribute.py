@@ -1,0 +1,45 @@
+"""Feeding a `tf.distribute` strategy, with every replica as a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import tensorflow as tf
+
+from datalayer.tensors.dataset import make_dataset
+
+if TYPE_CHECKING:
+    from datalayer.layer.layer import DataLayer
+
+
+def count_replicas(layer: DataLayer, strategy: tf.distribute.Strategy) -> None:
+    """Gives the layer one worker for each replica, in place.
+
+    A state is a function of the step and the number of workers, so the layer that the trainer
+    asks for states has to know that number.
+    """
+    workers, replicas = layer.settings.num_workers, strategy.num_replicas_in_sync
+    if workers == replicas:
+        return
+    if workers > 1 and not layer._tf_distributed:
+        raise ValueError(
+            f"The layer has num_workers={workers}, but the strategy has {replicas} replicas. "
+            "Leave num_workers and worker_id out: the strategy sets them."
+        )
+    vars(layer).update(vars(layer.replace(num_workers=replicas)), _tf_distributed=replicas > 1)
+
+
+def distribute(
+    layer: DataLayer,
+    strategy: tf.distribute.Strategy,
+    finish: Callable[[tf.data.Dataset], tf.data.Dataset] = lambda dataset: dataset,
+) -> tf.distribute.DistributedDataset:
+    """Each host reads the batches of its own replicas, and passes them through `finish`."""
+
+    def for_host(context: tf.distribute.InputContext) -> tf.data.Dataset:
+        local = context.num_replicas_in_sync // context.num_input_pipelines
+        first = context.input_pipeline_id * local
+        return finish(make_dataset(layer, workers=range(first, first + local)))
+
+    return strategy.distribute_datasets_from_function(for_host)

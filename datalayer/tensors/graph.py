@@ -1,0 +1,98 @@
+"""OpenSeq2Seq's `input_tensors`, in a session, in a `tf.function` and in eager mode."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+if TYPE_CHECKING:
+    from datalayer.layer.layer import DataLayer
+
+Tensors = dict[str, list[tf.Tensor]]
+
+
+def id_dataset(layer: DataLayer) -> tf.data.Dataset:
+    """Tuples of the padded ids of each side."""
+    if layer.settings.pack:
+        raise ValueError(
+            "Ids and lengths alone do not say where the examples of a packed row meet. "
+            "Use layer.dataset(), which has the segment ids, or pack=False."
+        )
+    names = layer.names
+    return layer.dataset().map(lambda batch: tuple(batch[name] for name in names))
+
+
+class GraphInput:
+    """A layer's iterator and tensors. Eager code and all `tf.function`s share one iterator."""
+
+    def __init__(self, layer: DataLayer) -> None:
+        self._layer = layer
+        self._iterator: Any = None
+        self._origin: object = None
+        self._by_graph: weakref.WeakKeyDictionary[tf.Graph, Tensors] = weakref.WeakKeyDictionary()
+        self._latest = _EagerTensors()
+
+    def build(self) -> None:
+        """Makes the iterator if there is none. Tensors asked for after this hold a new batch."""
+        self.iterator()
+        self._latest = _EagerTensors()
+        if not tf.executing_eagerly():
+            self._by_graph[tf.compat.v1.get_default_graph()] = self._next()
+
+    def iterator(self) -> Any:
+        # A function that is being traced borrows the iterator of the code around it. One made
+        # inside would start again at each call.
+        with tf.init_scope():
+            eager = tf.executing_eagerly()
+            # A session's iterator belongs to its graph, and its initializer follows a restore.
+            origin = self._layer.step if eager else tf.compat.v1.get_default_graph()
+            if self._iterator is None or origin != self._origin:
+                make = iter if eager else tf.compat.v1.data.make_initializable_iterator
+                self._iterator, self._origin = make(id_dataset(self._layer)), origin
+        return self._iterator
+
+    def tensors(self) -> Tensors:
+        if tf.executing_eagerly():
+            self.iterator()
+            self._latest = self._latest.successor(self._next)
+            return self._latest
+        graph = tf.compat.v1.get_default_graph()
+        if graph not in self._by_graph:
+            self.build()
+        return self._by_graph[graph]
+
+    def _next(self) -> Tensors:
+        pad_id = self._layer.pad_id
+        return {
+            f"{name}_tensors": [ids, tf.math.count_nonzero(ids - pad_id, axis=1, dtype=tf.int32)]
+            for name, ids in zip(self._layer.names, self._iterator.get_next(), strict=True)
+        }
+
+
+class _EagerTensors(Tensors):
+    """One batch, which notes the sides that are read.
+
+    Each use of `layer.input_tensors` moves on a batch. The exception is code that uses it once for
+    the source and again for the target: those two must belong together.
+    """
+
+    _read: frozenset[str] = frozenset()
+    _read_before: frozenset[str] = frozenset()
+    _draw: Callable[[], Tensors]
+
+    def successor(self, draw: Callable[[], Tensors]) -> _EagerTensors:
+        if not self._read or self._read | self._read_before == self.keys():
+            return _EagerTensors(draw())
+        rest = _EagerTensors(self.items())
+        rest._read_before, rest._draw = self._read, draw
+        return rest
+
+    def __getitem__(self, key: str) -> list[tf.Tensor]:
+        if not self._read and key in self._read_before:
+            self.update(self._draw())
+            self._read_before = frozenset()
+        self._read |= {key}
+        return super().__getitem__(key)
