@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,3 +32,20 @@ def real_data():
     if not os.environ.get("DATALAYER_TEST_DATA"):
         pytest.skip("DATALAYER_TEST_DATA is not set")
     return Path(os.environ["DATALAYER_TEST_DATA"])
+
+
+def pytest_collection_finish():
+    """Devices can be split only before TensorFlow first runs, so it is done ahead of all tests."""
+    if tf := sys.modules.get("tensorflow"):
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 4
+        )
+
+
+@pytest.fixture(scope="session")
+def logical_cpus():
+    """The names of four CPU devices, for test modules that import TensorFlow at the top."""
+    import tensorflow as tf
+
+    return [device.name for device in tf.config.list_logical_devices("CPU")]
