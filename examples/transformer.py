@@ -78,7 +78,7 @@ class Transformer(keras.Model):
     """Maps a batch with segments and a "decoder_input" to logits, [rows, width, vocabulary]."""
 
     def __init__(
-        self, vocab_size: int, start_id: int, width: int = 64, heads: int = 4, depth: int = 2
+        self, vocab_size: int, start_id: int, width: int = 64, depth: int = 2, heads: int = 4
     ) -> None:
         super().__init__()
         self.start_id, self.width = start_id, width

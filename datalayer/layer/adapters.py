@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from datalayer.layer.params import read_params
+from datalayer.layer.params import read_params, vocabulary_sizes
 
 if TYPE_CHECKING:
     import keras
@@ -96,24 +96,17 @@ class Adapters:
     ) -> Self:
         """A layer from an OpenSeq2Seq parameter dict. `options` go on top of what it says."""
         arguments = read_params(params) | {"num_workers": num_workers, "worker_id": worker_id}
+        sizes = vocabulary_sizes(params)
         layer = cls(**(arguments | options))
-        layer._params = dict(params)
+        layer._params = {**params, **sizes}
         return layer
 
     @property
     def params(self) -> dict[str, Any]:
         """The dict given to `from_params`, with the mode and the sizes of the vocabularies."""
-        sides = self._layer.corpus.sides
-        sizes = [
-            *self._layer.vocab_sizes,
-            *(side.vocab_size for side in sides[len(self._layer.sides) :]),
-        ]
-        return {
-            **self._params,
-            "mode": self._layer.settings.mode,
-            "src_vocab_size": sizes[0],
-            "tgt_vocab_size": sizes[-1] or sizes[0],
-        }
+        sizes = self._layer.vocab_sizes
+        defaults = {"src_vocab_size": sizes[0], "tgt_vocab_size": sizes[-1]}
+        return {**defaults, **self._params, "mode": self._layer.settings.mode}
 
     def get_size_in_samples(self) -> int:
         """The number of examples that are kept, over all workers."""

@@ -50,6 +50,23 @@ def read_params(params: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def vocabulary_sizes(params: Mapping[str, Any]) -> dict[str, int]:
+    """`src_vocab_size` and `tgt_vocab_size`, if there are files. The target's may be the source's."""
+    source = params.get("src_vocab_file")
+    files = {"src_vocab_size": source, "tgt_vocab_size": params.get("tgt_vocab_file") or source}
+    return {key: _size(os.fspath(path)) for key, path in files.items() if path}
+
+
+def _size(path: str) -> int:
+    from datalayer.tokenizers.loading import load_tokenizer
+    from datalayer.tokenizers.vocabulary import Vocabulary, read_lines
+
+    tokenizer = load_tokenizer(path, add_eos=False)
+    # A Vocabulary adds the special tokens that its file lacks, which stored ids cannot use.
+    plain = isinstance(tokenizer, Vocabulary)
+    return len(read_lines(path, "utf-8")) if plain else tokenizer.vocab_size
+
+
 def _check(params: Mapping[str, Any]) -> None:
     for key, value in params.items():
         if key not in _KEYS:
