@@ -13,6 +13,7 @@ import hashlib
 import json
 import os
 import struct
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
@@ -67,11 +68,13 @@ class Cache:
         folder = folder or os.environ.get("DATALAYER_CACHE") or default
         self.folder = os.path.abspath(os.path.expanduser(folder))
 
-    def get(self, jobs: Sequence[Job], threads: int = 1) -> list[Entry]:
+    def get(
+        self, jobs: Sequence[Job], threads: int = 1, abandoned: threading.Event | None = None
+    ) -> list[Entry]:
         """The entry of each job, making those that are missing.
 
         Jobs that another process has in hand are left for last, so processes that start together
-        share the work.
+        share the work. After an error or Ctrl-C, `abandoned` is set, for long jobs to stop at.
         """
         paths = [self._path(job) for job in jobs]
         entries = {path: entry for path in paths if (entry := read_entry(path))}
@@ -80,7 +83,12 @@ class Cache:
             tasks = [(path, job, wait) for path, job in missing.items()]
             if len(tasks) > 1 and threads > 1:
                 with Prefetcher(self._make, tasks, threads=threads, capacity=8 * threads) as ahead:
-                    made = list(ahead)
+                    try:
+                        made = list(ahead)
+                    except BaseException:
+                        if abandoned:
+                            abandoned.set()
+                        raise
             else:
                 made = [self._make(task) for task in tasks]
             entries.update({entry.path: entry for entry in made if entry})

@@ -20,6 +20,7 @@ class Side:
         bos_id: The id that starts a decoder's input, if the tokenizer has one.
         eos_id: The id that ends a sequence, which truncation keeps.
         blank_length: How many ids blank text gives: the added BOS and EOS. 0 for stored ids.
+        unk_id: The id of text that the tokenizer does not know, if it has one.
     """
 
     tokenizer: Tokenizer | None = None
@@ -29,6 +30,7 @@ class Side:
     bos_id: int | None = None
     eos_id: int | None = None
     blank_length: int = 0
+    unk_id: int | None = None
 
 
 class Corpus(abc.ABC):

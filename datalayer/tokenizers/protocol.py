@@ -1,14 +1,145 @@
-"""What a tokenizer must offer."""
+"""What a tokenizer must offer, and what the built-in ones share."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import abc
+import hashlib
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from datalayer.base.errors import DataError
+from datalayer.tokenizers.ragged import Ids, Texts
+
+Encoder = Callable[[Texts], Ids]
+
+_ID_FACTS = ("vocab_size", "pad_id", "bos_id", "eos_id", "unk_id")
 
 
 class Tokenizer(Protocol):
-    """Text to ids and back."""
+    """Text to ids and back. It is called from one thread at a time.
+
+    These attributes are used if present: `vocab_size`, `pad_id`, `bos_id`, `eos_id`, `unk_id`,
+    and `fingerprint`, a string that changes whenever the ids would. Without a fingerprint, no
+    converted text is kept for the next run.
+    """
 
     def encode(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        """The ids of each text."""
+        """The ids of each text, with any BOS and EOS."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of one sequence."""
+
+
+class Builtin(abc.ABC):
+    """A tokenizer that works on flat arrays, from many threads at once."""
+
+    vocab_size: int
+    pad_id: int | None
+    bos_id: int | None
+    eos_id: int | None
+    unk_id: int | None
+
+    def __init__(self, contents: bytes, add_bos: bool, add_eos: bool) -> None:
+        self._before = (self._special("bos"),) if add_bos else ()
+        self._after = (self._special("eos"),) if add_eos else ()
+        self._digest = digest(contents, self._before, self._after, self.unk_id)
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the vocabulary and the options; empty if a subclass encodes otherwise."""
+        return self._digest if _is_builtin(self) else ""
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """The ids of each text."""
+        if isinstance(texts, str):
+            raise TypeError("encode takes a list of strings. For one, pass [text].")
+        return [[*self._before, *ids, *self._after] for ids in self._encode(list(texts))]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of one sequence, without BOS, EOS and padding."""
+        skipped = self.pad_id, self.bos_id, self.eos_id
+        kept = [i for i in map(int, ids) if 0 <= i < self.vocab_size and i not in skipped]
+        return self._decode(kept)
+
+    def encoder(self) -> Encoder:
+        """A function for bulk work, which may remember words for as long as it is kept."""
+        encode = self._encoder()
+        return lambda texts: _enclosed(encode(texts), self._before, self._after)
+
+    def _encoder(self) -> Encoder:
+        return lambda texts: Ids.of(self._encode(texts.strings()))
+
+    @abc.abstractmethod
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        """The ids of each text, without BOS and EOS."""
+
+    @abc.abstractmethod
+    def _decode(self, ids: list[int]) -> str:
+        """The text of ids that are all in the vocabulary."""
+
+    def _special(self, name: str) -> int:
+        if (found := getattr(self, f"{name}_id")) is None:
+            raise ValueError(f"{self!r} has no {name.upper()} token. Pass add_{name}=False.")
+        return found
+
+
+def digest(contents: bytes, *options: object) -> str:
+    return hashlib.sha256(contents + repr(options).encode()).hexdigest()[:16]
+
+
+def is_fingerprinted(tokenizer: Tokenizer) -> bool:
+    return bool(getattr(tokenizer, "fingerprint", ""))
+
+
+def facts_of(tokenizer: Tokenizer, text: bool) -> dict[str, Any]:
+    """What a side records of its tokenizer. `text` is false if the side holds stored ids."""
+    facts: dict[str, Any] = {}
+    for name in _ID_FACTS:
+        value = getattr(tokenizer, name, None)
+        value = value() if callable(value) else value
+        facts[name] = None if value is None or value < 0 else int(value)
+    if _is_builtin(tokenizer):
+        fingerprint = tokenizer.fingerprint  # type: ignore[attr-defined]
+    else:
+        fingerprint = digest(str(getattr(tokenizer, "fingerprint", "")).encode(), facts)
+    blank_length = len(tokenizer.encode([""])[0]) if text else 0
+    return facts | {"fingerprint": fingerprint, "blank_length": blank_length}
+
+
+def bulk_encoder(tokenizer: Tokenizer) -> Encoder:
+    """A function from texts to their ids that any number of threads may call."""
+    if isinstance(tokenizer, Builtin) and _is_builtin(tokenizer):
+        return tokenizer.encoder()
+    lock = threading.Lock()
+
+    def encode(texts: Texts) -> Ids:
+        strings = texts.strings()
+        with lock:
+            lists = tokenizer.encode(strings) if strings else []
+        name = f"{type(tokenizer).__name__}.encode"
+        if len(lists) != len(strings):
+            raise DataError(f"{name} gave {len(lists)} lists of ids for {len(strings)} texts.")
+        try:
+            return Ids.of([ids.tolist() if hasattr(ids, "tolist") else ids for ids in lists])
+        except (OverflowError, TypeError, ValueError) as error:
+            raise DataError(
+                f"{name} must give a list of int32 ids for each text: {error}"
+            ) from error
+
+    return encode
+
+
+def _is_builtin(tokenizer: Tokenizer) -> bool:
+    return getattr(tokenizer.encode, "__func__", None) is Builtin.encode
+
+
+def _enclosed(ids: Ids, before: tuple[int, ...], after: tuple[int, ...]) -> Ids:
+    """Each list with the ids `before` and `after` it, of which there is one at most."""
+    offsets = ids.offsets + np.arange(len(ids.offsets)) * (len(before) + len(after))
+    values, inner = np.empty(offsets[-1], np.int32), np.ones(offsets[-1], bool)
+    for extra, places in (before, offsets[:-1]), (after, offsets[1:] - 1):
+        if extra:
+            values[places], inner[places] = extra[0], False
+    values[inner] = ids.values
+    return Ids(values, offsets)

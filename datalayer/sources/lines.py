@@ -1,0 +1,155 @@
+"""A text file as blocks of whole lines in UTF-8. Only LF ends a line."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from datalayer.base.errors import DataError
+from datalayer.sources.reader import Mark
+from datalayer.sources.streams import Broken, Stream
+from datalayer.tokenizers.ragged import Offsets, Texts
+
+MAX_LINE_BYTES = 64 << 20
+
+_LF, _CR = b"\n\r"
+_NAME_IT = 'Name the encoding, as in encoding="latin-1" or --encoding=latin-1'
+
+
+class Lines(NamedTuple):
+    """Line i, with its LF, is `data[bounds[i] : bounds[i + 1]]`.
+
+    Attributes:
+        name: The file.
+        number: How many of its lines come before these.
+        offset: Where in the file `data` starts.
+        done: How far into the stored file these lines reach, about.
+    """
+
+    data: bytes
+    bounds: Offsets
+    name: str
+    number: int
+    offset: int
+    done: int
+
+    @property
+    def size(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def end(self) -> Mark:
+        unused = len(self.data) - int(self.bounds[-1])
+        offset = self.offset + int(self.bounds[-1])
+        return Mark(max(self.done - unused, 0), self.number + self.size, (offset,))
+
+    def place(self, line: int) -> str:
+        return f"{self.name}, line {self.number + line + 1}"
+
+    def cut(self, count: int) -> tuple["Lines", "Lines"]:
+        """The first `count` lines, and the rest."""
+        rest = self._replace(bounds=self.bounds[count:], number=self.number + count)
+        return self._replace(bounds=self.bounds[: count + 1]), rest
+
+    def view(self) -> memoryview:
+        """The lines' bytes, once they are known to be UTF-8."""
+        view = memoryview(self.data)[self.bounds[0] : self.bounds[-1]]
+        try:
+            codecs.utf_8_decode(view, "strict", True)
+        except UnicodeDecodeError as error:
+            line = self.data.count(b"\n", self.bounds[0], self.bounds[0] + error.start)
+            raise DataError(
+                f"{self.place(line)}: byte {view[error.start]:02X} is not UTF-8. {_NAME_IT}."
+            ) from error
+        return view
+
+    def texts(self) -> Texts:
+        """Each line without its LF and one CR before that."""
+        self.view()
+        starts, stops = self.bounds[:-1], self.bounds[1:] - 1
+        has_cr = (np.frombuffer(self.data, np.uint8)[stops - 1] == _CR) & (stops > starts)
+        return Texts(self.data, starts, stops - has_cr)
+
+
+def checked_encoding(encoding: str) -> str:
+    """Python's own name for a text encoding."""
+    try:
+        "x".encode(encoding)
+    except LookupError as error:
+        raise ValueError(f"{encoding!r} is not a text encoding. Try utf-8 or latin-1.") from error
+    return codecs.lookup(encoding).name.removesuffix("-sig")
+
+
+def read_lines(
+    name: str, encoding: str, start: Mark, stop: Mark | None = None, file: int = 0
+) -> Iterator[Lines]:
+    """The lines between two marks, whose offsets for this file are at position `file`."""
+    number, offset = start.number, start.offsets[file]
+    stream = Stream(name, offset, stop.offsets[file] if stop else None)
+    chunks = stream if encoding == "utf-8" else _transcoded(stream, encoding)
+    try:
+        for data in _whole_lines(chunks, at_start=not offset):
+            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == _LF) + 1
+            first = len(codecs.BOM_UTF8) if not number and data.startswith(codecs.BOM_UTF8) else 0
+            yield Lines(data, np.append(first, ends), name, number, offset, stream.done)
+            number, offset = number + len(ends), offset + len(data)
+    except Broken as error:
+        raise DataError(f"{name}, line {number + 1}: {error}.") from error
+
+
+def _whole_lines(chunks: Iterable[bytes], at_start: bool) -> Iterator[bytes]:
+    """The same bytes, cut after an LF each time. The last line gets one if it has none."""
+    held: list[bytes] = []
+    size = 0
+    for chunk in chunks:
+        if at_start and not size:
+            _check_head(chunk)
+        end = chunk.rfind(b"\n") + 1
+        size += chunk.find(b"\n") if end else len(chunk)
+        if size > MAX_LINE_BYTES:
+            raise Broken(
+                f"the line is over the limit of {MAX_LINE_BYTES >> 20} MiB. Split it, and check "
+                "that lines end with LF or CRLF"
+            )
+        if end:
+            yield b"".join([*held, memoryview(chunk)[:end]])
+            held, size, at_start = [], len(chunk) - end, False
+        held.append(chunk[end:])
+    last = b"".join(held)
+    if at_start and last.endswith(b"\r") and last.count(b"\r") > 1:
+        raise Broken("the lines end with CR alone. Save the file with LF or CRLF")
+    if last and not (at_start and last == codecs.BOM_UTF8):
+        yield last + b"\n"
+
+
+def _check_head(head: bytes) -> None:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise Broken('the file starts with a UTF-16 mark. Name the encoding: encoding="utf-16"')
+    if head[:8].count(0) > 1:
+        raise Broken(
+            "the file starts with NUL bytes, so it is not UTF-8 text. If it is text, name the "
+            'encoding, as in encoding="utf-16-le". If not, read it with TFRecords or Table'
+        )
+    if head.startswith(b"PK\x03\x04"):
+        raise Broken("the file is a zip archive or a spreadsheet. Unpack it, or export it as text")
+    if head[257:263] in (b"ustar\0", b"ustar ") and head[99] == 0:
+        raise Broken("the file is a tar archive. Unpack it")
+
+
+def _transcoded(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)()
+    state = decoder.getstate()
+    try:
+        for chunk in chunks:
+            yield decoder.decode(chunk).encode()
+            state = decoder.getstate()
+        yield decoder.decode(b"", final=True).encode()
+    except UnicodeDecodeError as error:
+        decoder.setstate((b"", state[1]))
+        decoder.errors = "replace"
+        yield decoder.decode(error.object[: error.start]).encode()
+        byte = error.object[error.start]
+        raise Broken(f"byte {byte:02X} is not {encoding}. Name the right encoding") from error
+    except UnicodeError as error:
+        raise Broken(f"the text is not {encoding} ({error}). Name the right encoding") from error

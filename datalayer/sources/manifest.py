@@ -1,0 +1,113 @@
+"""The manifest that `datalayer prepare` keeps beside its shards."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from datalayer.base.errors import DataError
+from datalayer.sources.corpus import Side
+from datalayer.sources.files import exists, opened, stamp
+
+NAME = "manifest.json"
+_FORMAT, _VERSION = "datalayer shards", 1
+_MAX_BYTES = 256 << 20
+_FACTS = [field.name for field in dataclasses.fields(Side) if field.name != "tokenizer"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Listed:
+    """A finished shard."""
+
+    name: str
+    bytes: int
+    examples: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """What a folder of prepared shards holds.
+
+    Attributes:
+        made_from: A digest of the files, tokenizers and options.
+        sides: What is known of the ids of each feature.
+        shards: The shards in order, or None until all are written.
+    """
+
+    made_from: str
+    sides: dict[str, Side]
+    shards: list[Listed] | None = None
+
+    def to_bytes(self) -> bytes:
+        contents = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "made_from": self.made_from,
+            "features": {
+                feature: {fact: getattr(side, fact) for fact in _FACTS}
+                for feature, side in self.sides.items()
+            },
+            "shards": self.shards and [vars(shard) for shard in self.shards],
+        }
+        return json.dumps(contents, indent=1).encode() + b"\n"
+
+
+def read_manifest(folder: str) -> Manifest | None:
+    """The folder's manifest, or None if it has none that datalayer wrote."""
+    path = f"{folder}/{NAME}"
+    if not exists(path):
+        return None
+    with opened(path) as file:
+        text = file.read(_MAX_BYTES)
+    if text and _FORMAT.encode() not in text[:100] and not _is_cut(text):
+        return None
+    try:
+        contents = json.loads(text)
+        if contents["version"] == _VERSION:
+            return _manifest(contents)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(
+            f"{path} is damaged ({error!r}). Copy it again, or prepare the shards again."
+        ) from error
+    raise DataError(
+        f"{path} has format version {contents['version']}, but this datalayer reads version "
+        f"{_VERSION}. Upgrade datalayer, or prepare the shards again."
+    )
+
+
+def _is_cut(text: bytes) -> bool:
+    return Manifest("", {}).to_bytes().startswith(text)
+
+
+def _manifest(contents: dict[str, Any]) -> Manifest:
+    sides = {
+        feature: Side(**{fact: facts[fact] for fact in _FACTS})
+        for feature, facts in contents["features"].items()
+    }
+    shards = contents["shards"] and [Listed(**shard) for shard in contents["shards"]]
+    return Manifest(contents["made_from"], sides, shards)
+
+
+def checked_manifests(files: Sequence[str]) -> dict[str, Manifest]:
+    """The manifests that list any of `files`, by folder, once all their shards are seen whole."""
+    manifests, given = {}, set(files)
+    for folder in dict.fromkeys(map(os.path.dirname, files)):
+        manifest = read_manifest(folder)
+        if manifest is None:
+            continue
+        remedy = "Copy the folder again, or repeat the `datalayer prepare` command"
+        if manifest.shards is None:
+            raise DataError(f"{folder} is not finished: shards may be missing. {remedy}.")
+        listed = {f"{folder}/{shard.name}": shard for shard in manifest.shards}
+        if given.isdisjoint(listed) and given != {f"{folder}/{NAME}"}:
+            continue
+        for path, shard in listed.items():
+            if not exists(path):
+                raise DataError(f"{path} is missing, though {NAME} lists it. {remedy}.")
+            if (size := stamp(path)[0]) != shard.bytes:
+                raise DataError(
+                    f"{path} has {size:,} bytes, but {NAME} lists {shard.bytes:,}. {remedy}."
+                )
+        manifests[folder] = manifest
+    return manifests

@@ -1,0 +1,1 @@
+"""The readers behind Table, one for each format."""

@@ -1,0 +1,64 @@
+"""Many texts, or many lists of ids, in a few flat arrays."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Offsets = NDArray[np.int64]
+
+
+def offsets_of(items: Sequence[Sequence[object]]) -> Offsets:
+    """Where each item would start, and the last would end, if they were laid end to end."""
+    offsets = np.zeros(len(items) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, items), np.int64, len(items)), out=offsets[1:])
+    return offsets
+
+
+class Texts(NamedTuple):
+    """Text i is the valid UTF-8 in `data[starts[i] : stops[i]]`."""
+
+    data: bytes
+    starts: Offsets
+    stops: Offsets
+
+    @classmethod
+    def of(cls, texts: Sequence[bytes]) -> Self:
+        offsets = offsets_of(texts)
+        return cls(b"".join(texts), offsets[:-1], offsets[1:])
+
+    @property
+    def size(self) -> int:
+        return len(self.starts)
+
+    def split(self) -> list[bytes]:
+        data = self.data
+        return [data[a:b] for a, b in zip(self.starts.tolist(), self.stops.tolist(), strict=True)]
+
+    def strings(self) -> list[str]:
+        return [text.decode() for text in self.split()]
+
+
+class Ids(NamedTuple):
+    """List i is `values[offsets[i] : offsets[i + 1]]`. The offsets run from 0 to len(values)."""
+
+    values: NDArray[np.int32]
+    offsets: Offsets
+
+    @classmethod
+    def of(cls, lists: Sequence[Sequence[int]]) -> Self:
+        """Raises OverflowError for an id that is not an int32."""
+        offsets = offsets_of(lists)
+        return cls(
+            np.fromiter(itertools.chain.from_iterable(lists), np.int32, offsets[-1]), offsets
+        )
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets) - 1
+
+    def lists(self) -> list[list[int]]:
+        values = self.values.tolist()
+        return [values[a:b] for a, b in itertools.pairwise(self.offsets.tolist())]
