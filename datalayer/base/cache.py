@@ -12,6 +12,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import struct
 import threading
 import zlib
@@ -23,6 +24,7 @@ from datalayer.base.prefetch import Prefetcher
 Facts = dict[str, Any]
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}\.datalayer(\.partial)?")
 _MAGIC = b"datalayer cache1"
 _FOOTER = struct.Struct("<QII16s")  # Size of the contents, size and CRC of the facts, magic.
 
@@ -99,6 +101,30 @@ class Cache:
         with self._explained(), contextlib.suppress(FileNotFoundError):
             os.unlink(self._path(job))
         return self.get([job])[0]
+
+    def entries(self) -> list[Entry]:
+        """All whole entries. A file that has the name of one but not its footer is not ours."""
+        paths = [path for path in self._files() if not path.endswith(".partial")]
+        return [entry for entry in map(read_entry, paths) if entry]
+
+    def clear(self) -> list[Entry]:
+        """Deletes and returns the entries, along with what killed processes left half written."""
+        entries = self.entries()
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(entry.path)
+        for path in self._files():
+            if path.endswith(".partial"):
+                with _locked(path, wait=False) as abandoned:
+                    if abandoned:
+                        os.unlink(path)
+        return entries
+
+    def _files(self) -> list[str]:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as listing:
+            plain = (file for file in listing if file.is_file(follow_symlinks=False))
+            return sorted(file.path for file in plain if _NAME.fullmatch(file.name))
+        return []
 
     def _path(self, job: Job) -> str:
         digest = hashlib.sha256(json.dumps(job.key, sort_keys=True).encode()).hexdigest()

@@ -8,6 +8,7 @@ from absl import flags as absl_flags
 
 from datalayer.sources.converted import FileCorpus
 from datalayer.sources.files import find_files
+from datalayer.sources.manifest import NAME
 from datalayer.sources.records import holds_records
 from datalayer.sources.table import FORMATS, Table, format_by_contents, format_by_name
 from datalayer.sources.text import ParallelText
@@ -58,12 +59,18 @@ def tokenizers_from_flags(flags: absl_flags.FlagValues) -> tuple[Builtin | None,
 
 
 def corpus_from_flags(
-    flags: absl_flags.FlagValues, files: Sequence[str], tokenizer: Any = None
+    flags: absl_flags.FlagValues, files: Sequence[str], tokenizer: Any = None, aligned: bool = True
 ) -> FileCorpus:
-    """The corpus in `files`, with `tokenizer` if one is given, or else those of the flags."""
+    """The corpus in `files`, with `tokenizer` if one is given, or else those of the flags.
+
+    Unless `aligned`, text files are all taken as one side.
+    """
     tokenizer = tokenizer or tokenizers_from_flags(flags)
     one_side = flags.target.lower() in ("", "none") if flags.target is not None else flags.source
     kind = flags.format or _format_of(files, flags)
+    if kind == "text" and not aligned:
+        every = [*files, *(flags.target_files or ())]
+        return ParallelText(every, None, tokenizer, encoding=flags.encoding)
     if kind == "text":
         sources, targets = _text_sides(list(files), flags.target_files, bool(one_side))
         return ParallelText(sources, targets, tokenizer, encoding=flags.encoding)
@@ -86,9 +93,7 @@ def _format_of(files: Sequence[str], flags: absl_flags.FlagValues) -> str:
     if flags.target_files:
         return "text"
     first = without_companions(sorted(find_files(files)))[0]
-    if "tfrecord" in first.rpartition("/")[2].rpartition(".")[2] or holds_records(first):
-        return "tfrecord"
-    if first.endswith("manifest.json"):
+    if first.endswith((".tfrecord", ".tfrecords", NAME)) or holds_records(first):
         return "tfrecord"
     return format_by_name(first) or format_by_contents(first) or ("tsv" if flags.source else "text")
 

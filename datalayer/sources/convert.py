@@ -36,6 +36,13 @@ class Converter:
         self.reusable = all(map(is_fingerprinted, tokenizers.values()))
         self.key = [side.fingerprint for side in sides] if self.reusable else os.urandom(16).hex()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Converter, (self._sides,)
+
+    def abandon(self) -> None:
+        """Makes every `write` raise at its next block."""
+        self._abandoned.set()
+
     def write(
         self, piece: Piece, file: BinaryIO, threads: int, advance: Advance = lambda amount: None
     ) -> Facts:
@@ -63,8 +70,7 @@ class Converter:
         with progress(
             "Converting", None if any(piece.limit for piece in pieces) else total
         ) as advance:
-            # Pieces run side by side, and one that is much of the work has threads of its own too.
-            shares = [min(threads, math.ceil(2 * threads * p.size / (total + 1))) for p in pieces]
+            shares = thread_shares(pieces, threads)
             jobs = [self._job(*task, advance) for task in zip(pieces, shares, strict=True)]
             entries = cache.get(jobs, threads, self._abandoned)
         shards, before = [], 0
@@ -112,6 +118,12 @@ class Converter:
             column = Texts.of([b""] * column.size)
         assert encode
         return encode(column)
+
+
+def thread_shares(pieces: Sequence[Piece], threads: int) -> list[int]:
+    """Pieces run side by side, and one that is much of the work has threads of its own too."""
+    total = sum(piece.size for piece in pieces) + 1
+    return [min(threads, math.ceil(2 * threads * piece.size / total)) for piece in pieces]
 
 
 def _check_stored(piece: Piece, side: Side) -> None:

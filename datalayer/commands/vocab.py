@@ -1,0 +1,126 @@
+"""Train a SentencePiece model with pad 0, EOS 1, BOS 2 and unknown 3.
+
+Usage: datalayer vocab FILES... --output spm.model [--size 32000]
+
+FILES are text, tables or TFRecords with text features. All sides go into the one model.
+"""
+
+import io
+import logging
+import os
+import random
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import sentencepiece
+from absl import flags as absl_flags
+
+from datalayer.base.errors import DataError
+from datalayer.base.prefetch import usable_cores
+from datalayer.base.progress import progress
+from datalayer.commands.corpus_flags import corpus_from_flags, define_corpus_flags
+from datalayer.commands.terminal import printable
+from datalayer.sources.converted import FileCorpus
+from datalayer.sources.pieces import whole_pieces
+from datalayer.tokenizers.ragged import Texts
+
+# The trainer skips long sentences, so a document is cut into short ones, at a space if it can be.
+_SENTENCE = re.compile(r"[^\n]{1,1000}(?!\S)|[^\n]{1,1000}")
+
+
+class _Untrained:
+    """Stands for the model to come, so that the readers give text."""
+
+    fingerprint = "untrained"
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [[] for _ in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return ""
+
+
+def define_flags(flags: absl_flags.FlagValues) -> None:
+    shared = {"flag_values": flags}
+    absl_flags.DEFINE_string("output", None, "The model file, which must be new.", **shared)
+    absl_flags.DEFINE_integer("size", 32000, "The number of ids.", lower_bound=5, **shared)
+    absl_flags.DEFINE_enum("model_type", "bpe", ["bpe", "unigram"], "The algorithm.", **shared)
+    absl_flags.DEFINE_float(
+        "character_coverage", 1.0, "The share of the text that is not unknown.", 0.98, 1.0, **shared
+    )
+    absl_flags.DEFINE_bool("byte_fallback", False, "Spell unknown characters in bytes.", **shared)
+    absl_flags.DEFINE_integer(
+        "sentences", 1_000_000, "Train on a random sample of this many.", lower_bound=1, **shared
+    )
+    define_corpus_flags(flags, tokenizers=False)
+
+
+def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
+    if not flags.output:
+        raise ValueError("Name the model file to write with --output.")
+    output = Path(flags.output).expanduser()
+    if os.path.lexists(output):
+        raise FileExistsError(f"{output} exists. Choose another --output, or delete it.")
+    corpus = corpus_from_flags(flags, arguments, _Untrained(), aligned=False)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    model = _train(_sample(_sentences(corpus), flags.sentences), flags)
+    size = sentencepiece.SentencePieceProcessor(model_proto=model).vocab_size()
+    if size < flags.size:
+        logging.getLogger("datalayer").warning("The text is too small for %d ids.", flags.size)
+    with output.open("xb") as file:
+        file.write(model)
+    print(f"{printable(str(output))}: {size:,} ids, with pad 0, EOS 1, BOS 2 and unknown 3.")
+
+
+def _sentences(corpus: FileCorpus) -> Iterator[str]:
+    pieces = whole_pieces(corpus.readers(len(corpus.sides)))
+    with progress("Reading", sum(piece.size for piece in pieces)) as advance:
+        for piece in pieces:
+            done = 0
+            for block in piece.blocks():
+                for column in block.parse():
+                    if isinstance(column, Texts):
+                        yield from filter(str.strip, _SENTENCE.findall("\n".join(column.strings())))
+                advance(block.end.done - done)
+                done = block.end.done
+
+
+def _sample(sentences: Iterator[str], count: int) -> list[str]:
+    """`count` of the sentences, each as likely as any other, and the same on every run."""
+    kept: list[str] = []
+    draw = random.Random(0).random
+    for seen, sentence in enumerate(sentences, 1):
+        if seen <= count:
+            kept.append(sentence)
+        elif (slot := int(draw() * seen)) < count:
+            kept[slot] = sentence
+    if not kept:
+        raise DataError("The files hold no text to train on. Name text with --source and --target.")
+    return kept
+
+
+def _train(sentences: list[str], flags: absl_flags.FlagValues) -> bytes:
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences),
+            model_writer=model,
+            vocab_size=flags.size,
+            hard_vocab_limit=False,
+            model_type=flags.model_type,
+            character_coverage=flags.character_coverage,
+            byte_fallback=flags.byte_fallback,
+            pad_id=0,
+            eos_id=1,
+            bos_id=2,
+            unk_id=3,
+            num_threads=usable_cores(),
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise DataError(
+            f"SentencePiece could not train: {str(error).rpartition('] ')[2]} If the text has more "
+            "characters than ids, raise --size or lower --character_coverage."
+        ) from error
+    return model.getvalue()

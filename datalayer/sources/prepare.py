@@ -1,0 +1,202 @@
+"""Writes a corpus into a folder as ordinary TFRecord shards, on threads or on a Dask cluster.
+
+The manifest is written first, with no shards in it, and claims the folder. Each shard is written
+under a hidden name, noted in a hidden receipt, and renamed. The full manifest comes last. So a
+repeat of the same work keeps every shard that is whole, and any other work is refused.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+from datalayer.base.cache import Cache
+from datalayer.base.errors import DataError
+from datalayer.base.prefetch import Prefetcher
+from datalayer.base.progress import Advance, progress
+from datalayer.sources.convert import Converter, thread_shares
+from datalayer.sources.converted import FileCorpus
+from datalayer.sources.files import Path, exists, filesystem, is_remote, normalized, reaching, stamp
+from datalayer.sources.manifest import NAME, Listed, Manifest, read_manifest
+from datalayer.sources.pieces import Piece, split, whole_pieces
+from datalayer.sources.reader import FEATURES
+from datalayer.tokenizers.protocol import digest
+
+_SCRATCH = re.compile(
+    rf"\.(shard-\d+-of-\d+\.tfrecord|{NAME}|\.shard-.*\.done)\.([0-9a-f]{{16}}\.partial|done)"
+)
+
+
+def prepare(
+    corpus: FileCorpus,
+    output: Path,
+    *,
+    threads: int,
+    scheduler: str | None = None,
+    shard_bytes: int | None = None,
+) -> Manifest:
+    """Writes what is missing of the shards in `output`. Their bytes do not depend on who does."""
+    folder, sides = normalized(output).rstrip("/"), corpus.sides
+    features = FEATURES[: len(sides)]
+    readers = [dataclasses.replace(r, features=features) for r in corpus.readers(len(sides))]
+    pieces = split(whole_pieces(readers), Cache(), threads, shard_bytes)
+    converter = corpus.converter(len(sides))
+    made_from = digest(json.dumps([[piece.key for piece in pieces], converter.key]).encode())
+    manifest = Manifest(made_from, dict(zip(features, sides, strict=True)))
+    paths = [f"{folder}/shard-{n:05}-of-{len(pieces):05}.tfrecord" for n in range(len(pieces))]
+
+    known = {shard.name: shard for shard in _claim(folder, manifest).shards or ()}
+    shards = {path: known.get(os.path.basename(path)) or _receipt(path) for path in paths}
+    tasks = [task for task in zip(pieces, paths, strict=True) if not _is_whole(task[1], shards)]
+    with progress("Preparing", sum(piece.size for piece, _ in tasks)) as advance:
+        try:
+            if scheduler:
+                shards |= _on_cluster(converter, tasks, scheduler, advance)
+            else:
+                shards |= _on_threads(converter, tasks, threads, advance)
+        except DataError:
+            if len(tasks) == len(paths) and not known:
+                _release(folder, paths)
+            raise
+    for path in paths:
+        if not _is_whole(path, shards):
+            raise OSError(f"{path} cannot be seen from here. Write to storage that workers share.")
+    manifest = dataclasses.replace(manifest, shards=[s for s in shards.values() if s])
+    with _published(f"{folder}/{NAME}") as file:
+        file.write(manifest.to_bytes())
+    _remove(folder, [name for name in _listing(folder) if _SCRATCH.fullmatch(name)])
+    return manifest
+
+
+def _claim(folder: str, manifest: Manifest) -> Manifest:
+    """The folder's manifest, which is `manifest` if the folder is new or empty."""
+    found = read_manifest(folder)
+    if found and found.made_from != manifest.made_from:
+        raise DataError(
+            f"{folder} holds shards made from other files, or with another tokenizer or other "
+            "options. Choose another --output, or delete that folder."
+        )
+    if found:
+        return found
+    if others := [name for name in _listing(folder) if not name.startswith(".")]:
+        raise DataError(f"{folder} holds other data, such as {others[0]}. Choose an empty folder.")
+    if not is_remote(folder):
+        os.makedirs(folder, exist_ok=True)
+    with _published(f"{folder}/{NAME}") as file:
+        file.write(manifest.to_bytes())
+    return manifest
+
+
+def _release(folder: str, paths: Sequence[str]) -> None:
+    """Takes back what this run wrote, so that the folder is free once the input is mended."""
+    ours = {os.path.basename(path) for path in paths}
+    _remove(folder, [n for n in _listing(folder) if n in ours or _SCRATCH.fullmatch(n)] + [NAME])
+
+
+def _on_threads(
+    converter: Converter, tasks: Sequence[tuple[Piece, str]], threads: int, advance: Advance
+) -> dict[str, Listed]:
+    shares = thread_shares([piece for piece, _ in tasks], threads)
+
+    def work(number: int) -> tuple[str, Listed]:
+        return _write_shard(*tasks[number], converter, shares[number], advance)
+
+    with Prefetcher(work, range(len(tasks)), threads=threads, capacity=len(tasks) + 1) as results:
+        try:
+            return dict(results)
+        finally:
+            converter.abandon()
+
+
+def _on_cluster(
+    converter: Converter, tasks: Sequence[tuple[Piece, str]], scheduler: str, advance: Advance
+) -> dict[str, Listed]:
+    try:
+        import distributed
+    except ImportError as error:
+        raise ImportError('--scheduler needs Dask: pip install ".[dask]" in a clone.') from error
+    with distributed.Client(scheduler, set_as_default=False) as client:
+        # As the result of a task, and not scattered, it survives the loss of any worker.
+        shared = client.submit(copy.copy, converter, pure=False)
+        sizes = {
+            client.submit(functools.partial(_write_shard, *task), shared, pure=False): task[0].size
+            for task in tasks
+        }
+        shards = {}
+        for future in distributed.as_completed(sizes, loop=client.loop):
+            try:
+                shards.update([future.result()])
+            except (distributed.KilledWorker, distributed.CancelledError) as error:
+                raise OSError(f"The cluster failed ({error}). Run again to resume.") from error
+            advance(sizes[future])
+        return shards
+
+
+def _write_shard(
+    piece: Piece,
+    path: str,
+    converter: Converter,
+    threads: int = 1,
+    advance: Advance = lambda amount: None,
+) -> tuple[str, Listed]:
+    with _published(path) as file:
+        examples = converter.write(piece, file, threads, advance)["examples"]
+        listed = Listed(os.path.basename(path), file.tell(), examples)
+        with _published(_hidden(path, "done")) as receipt:
+            receipt.write(json.dumps(vars(listed)).encode())
+    return path, listed
+
+
+def _receipt(path: str) -> Listed | None:
+    system, receipt = filesystem(_hidden(path, "done"))
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        return Listed(**json.loads(system.cat_file(receipt)))
+    return None
+
+
+def _is_whole(path: str, shards: dict[str, Listed | None]) -> bool:
+    listed = shards[path]
+    return listed is not None and exists(path) and stamp(path)[0] == listed.bytes
+
+
+def _hidden(path: str, suffix: str) -> str:
+    folder, name = os.path.split(path)
+    return f"{folder}/.{name}.{suffix}"
+
+
+@contextlib.contextmanager
+def _published(name: str) -> Iterator[BinaryIO]:
+    """A file that gets its name only once it is whole and stored."""
+    system, path = filesystem(name)
+    partial = _hidden(path, f"{os.urandom(8).hex()}.partial")
+    with reaching(name) if is_remote(name) else contextlib.nullcontext():
+        try:
+            with system.open(partial, "wb") as file:
+                yield file
+                if not is_remote(name):
+                    file.flush()
+                    os.fsync(file.fileno())
+            system.mv(partial, path)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                system.rm_file(partial)
+            raise
+
+
+def _listing(folder: str) -> list[str]:
+    system, path = filesystem(folder)
+    with reaching(folder):
+        names: list[Any] = system.ls(path, detail=False) if system.exists(path) else []
+    return sorted(filter(None, map(os.path.basename, names)))
+
+
+def _remove(folder: str, names: Sequence[str]) -> None:
+    system, path = filesystem(folder)
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            system.rm_file(f"{path}/{name}")
