@@ -5,6 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from datalayer.base.errors import DataError as DataError
+    from datalayer.batch.masks import causal_mask as causal_mask
+    from datalayer.batch.masks import cross_attention_mask as cross_attention_mask
+    from datalayer.batch.masks import self_attention_mask as self_attention_mask
+    from datalayer.batch.masks import shift_right as shift_right
+    from datalayer.batch.masks import with_segments as with_segments
     from datalayer.layer.layer import DataLayer as DataLayer
     from datalayer.sources.mixture import Mixture as Mixture
     from datalayer.sources.table import Table as Table
@@ -27,6 +32,11 @@ _HOMES = {
     "Table": "sources.table",
     "Tokenizer": "tokenizers.protocol",
     "Vocabulary": "tokenizers.vocabulary",
+    "causal_mask": "batch.masks",
+    "cross_attention_mask": "batch.masks",
+    "self_attention_mask": "batch.masks",
+    "shift_right": "batch.masks",
+    "with_segments": "batch.masks",
 }
 __all__ = list(_HOMES)
 

@@ -1,8 +1,11 @@
-"""Single machine instructions for kernels, which Numba does not offer by name."""
+"""Single machine instructions for kernels, which Numba does not offer by name.
 
+Kernels call an intrinsic without its first argument.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -15,6 +18,7 @@ from datalayer.base.jit import inline
 Bytes = NDArray[np.uint8]
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic
 
 
 def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -36,23 +40,27 @@ def _load(context: Any, builder: Any, signature: Any, args: Any, kind: Any, size
     )
 
 
-@intrinsic
-def _load32(typing: Any, data: Any, at: Any) -> Any:
+@_intrinsic
+def load32(typing: Any, data: Any, at: Any) -> Any:
+    """The unsigned little-endian number in `data[at : at + 4]`."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.zext(_load(context, builder, signature, args, _I32, 4), _I64)
 
     return types.int64(data, types.int64), emit
 
 
-@intrinsic
-def _load64(typing: Any, data: Any, at: Any) -> Any:
+@_intrinsic
+def load64(typing: Any, data: Any, at: Any) -> Any:
+    """The signed little-endian number in `data[at : at + 8]`."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _load(context, builder, signature, args, _I64, 8)
 
     return types.int64(data, types.int64), emit
 
 
-@intrinsic
+@_intrinsic
 def _top_bits(typing: Any, data: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(_I8, 64)
@@ -62,42 +70,40 @@ def _top_bits(typing: Any, data: Any, at: Any) -> Any:
     return types.int64(data, types.int64), emit
 
 
-@intrinsic
-def _trailing_zeros(typing: Any, word: Any) -> Any:
+@_intrinsic
+def trailing_zeros(typing: Any, word: Any) -> Any:
+    """The position of the lowest set bit, or 64."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))
 
     return types.int64(types.int64), emit
 
 
-@intrinsic
-def _pointer(typing: Any, address: Any) -> Any:
+@_intrinsic
+def bytes_at(typing: Any, address: Any, size: Any) -> Any:
+    """Memory as an array. The caller keeps it mapped."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], _I8.as_pointer())
+        array = context.make_array(signature.return_type)(context, builder)
+        data = builder.inttoptr(args[0], _I8.as_pointer())
+        layout = {"shape": [args[1]], "strides": [_I64(1)], "itemsize": _I64(1)}
+        context.populate_array(array, data=data, meminfo=None, **layout)
+        return array._getvalue()
 
-    return types.CPointer(types.uint8)(types.int64), emit
+    return types.Array(types.uint8, 1, "C", readonly=True)(types.int64, types.int64), emit
 
 
-@intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
+@_intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Starts loading a cache line. Any address is safe."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = builder.inttoptr(args[0], _I8.as_pointer())
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
         return context.get_dummy_value()
 
     return types.void(types.int64), emit
-
-
-@inline
-def load32(data: Bytes, at: int) -> int:
-    """The unsigned little-endian number in `data[at : at + 4]`."""
-    return _load32(data, at)
-
-
-@inline
-def load64(data: Bytes, at: int) -> int:
-    """The signed little-endian number in `data[at : at + 8]`."""
-    return _load64(data, at)
 
 
 @inline
@@ -109,21 +115,3 @@ def top_bits(data: Bytes, at: int) -> int:
     for i in range(len(data) - at):
         bits ^= np.int64(data[at + i] < 128) << i
     return bits
-
-
-@inline
-def trailing_zeros(word: int) -> int:
-    """The position of the lowest set bit, or 64."""
-    return _trailing_zeros(word)
-
-
-@inline
-def bytes_at(address: int, size: int) -> Bytes:
-    """Memory as an array. The caller keeps it mapped."""
-    return numba.carray(_pointer(address), size)
-
-
-@inline
-def prefetch(address: int) -> None:
-    """Starts loading a cache line. Any address is safe."""
-    _prefetch(address)

@@ -69,3 +69,7 @@ class Geometry:
             sizes = self.capacity(widths)
         most = rows_within(widths.max(axis=1), self.max_tokens, self.multiple)
         return np.column_stack([np.minimum(round_up(sizes, self.multiple), most), widths])
+
+    def fixed_shapes(self) -> Integers | None:
+        """Every shape that a batch can have, if they are fixed."""
+        return None if self.fixed is None else self.shapes(self.capacity(self.fixed), self.fixed)

@@ -1,0 +1,57 @@
+"""Protobuf's variable-length integers: seven bits a byte, and a top bit that says "more"."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datalayer.base.jit import inline, kernel
+from datalayer.base.machine import Bytes, load32, top_bits, trailing_zeros
+
+
+@inline
+def read_varint(data: Bytes, at: int, stop: int) -> tuple[int, int]:
+    """The int64 at `at`, and where it ends: -1 if that is past `stop` or past ten bytes."""
+    value = shift = 0
+    while at < stop and shift < 64:
+        byte = np.int64(data[np.uint64(at)])
+        value |= (byte & 127) << shift
+        at += 1
+        if byte < 128:
+            return value, at
+        shift += 7
+    return 0, -1
+
+
+@kernel
+def read_ids(
+    data: Bytes, at: int, stop: int, ids: NDArray[np.int32], to: int, last: int
+) -> tuple[int, int]:
+    """Decodes `data[at:stop]` into `ids[to:last]`, until either ends, and returns both new places.
+
+    The place in `data` is -1 if a number is malformed or is not an int32.
+    """
+    while to < last and at < stop:
+        ends = 0
+        if at + 68 <= len(data):
+            # One bit marks the last byte of each number, up to the first of five bytes or more.
+            more = top_bits(data, at)
+            if stop - at < 64:
+                more |= -1 << (stop - at)
+            long = more & (more >> 1) & (more >> 2) & (more >> 3)
+            ends = ~more & ((long & -long) - 1)
+        if not ends:
+            value, at = read_varint(data, at, stop)
+            if at < 0 or value != np.int32(value):
+                return -1, to
+            ids[to] = value
+            to += 1
+        after = at + 1
+        while ends and to < last:
+            word = load32(data, at)
+            last_byte = ~word & 0x80808080
+            word &= last_byte ^ (last_byte - 1)
+            word = (word & 0x007F007F) | ((word >> 1) & 0x3F803F80)
+            ids[np.uint64(to)] = (word & 0x3FFF) | ((word >> 2) & 0x0FFFC000)
+            to += 1
+            at = after + trailing_zeros(ends)
+            ends &= ends - 1
+    return at, to
