@@ -1,7 +1,9 @@
 """The one staging mechanism: a bounded, ordered, closable map that runs ahead on threads."""
 
+import atexit
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
@@ -9,8 +11,11 @@ from typing import Any, Generic, Self, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# How long closing waits for a thread that is still inside `work`.
-_JOIN_SECONDS = 5.0
+# How long to wait for threads that are still inside `work`. Closing is brief, so that errors are
+# prompt. Exit is patient, since a thread that outlives the interpreter in native code can abort it.
+_CLOSE_SECONDS, _EXIT_SECONDS = 1.0, 5.0
+
+_lines: "weakref.WeakSet[_Line]" = weakref.WeakSet()
 
 
 def usable_cores() -> int:
@@ -45,7 +50,8 @@ class Prefetcher(Generic[Result]):
             raise ValueError(f"threads and capacity must be positive, not {threads}, {capacity}")
         # The threads hold only the line, so that an abandoned prefetcher is collected.
         self._line = _Line(work, iter(items), threads, capacity)
-        self._finalize = weakref.finalize(self, self._line.close)
+        self._finalize = weakref.finalize(self, _close, [self._line], _CLOSE_SECONDS)
+        self._finalize.atexit = False
 
     def __iter__(self) -> Self:
         return self
@@ -68,6 +74,29 @@ class Prefetcher(Generic[Result]):
         self.close()
 
 
+def close_all(prefetchers: Iterable[Prefetcher[Any]]) -> None:
+    """Closes several prefetchers, waiting for all their threads at once."""
+    _close([prefetcher._line for prefetcher in prefetchers], _CLOSE_SECONDS)
+
+
+def _close(lines: Iterable["_Line"], seconds: float) -> None:
+    threads = [thread for line in list(lines) for thread in line.stop()]
+    _join(threads, seconds)
+
+
+def _join(threads: list[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    if threading.current_thread() not in threads:
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    _close(_lines, 0)
+    _join([thread for line in list(_lines) for thread in line.threads], _EXIT_SECONDS)
+
+
 class _Line:
     """The state that a prefetcher shares with its threads."""
 
@@ -81,12 +110,13 @@ class _Line:
         self._done: dict[int, tuple[Any, BaseException | None]] = {}
         self._drawn = self._taken = 0
         self._ended = self._closed = False
-        self._threads = [
+        self.threads = [
             threading.Thread(target=self._run, name="datalayer", daemon=True)
             for _ in range(threads)
         ]
-        for thread in self._threads:
+        for thread in self.threads:
             thread.start()
+        _lines.add(self)
 
     def take(self) -> Any:
         if os.getpid() != self._process:
@@ -102,19 +132,16 @@ class _Line:
             raise error
         return result
 
-    def close(self) -> None:
-        if os.getpid() != self._process:
-            return
+    def stop(self) -> list[threading.Thread]:
+        """Wakes every waiter along the chain. Returns the threads that this call told to end."""
+        if os.getpid() != self._process or self._closed:
+            return []
         with self._changed:
             self._closed = True
             self._done.clear()
             self._changed.notify_all()
-        if isinstance(self._items, Prefetcher):
-            self._items.close()
-        if threading.current_thread() not in self._threads:
-            for thread in self._threads:
-                thread.join(_JOIN_SECONDS)
-        self._items = iter(())
+        items, self._items = self._items, iter(())
+        return self.threads + (items._line.stop() if isinstance(items, Prefetcher) else [])
 
     def _run(self) -> None:
         while self._advance():

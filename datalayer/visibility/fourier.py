@@ -1,0 +1,121 @@
+"""The sum over sources, in pieces that stay in the processor's cache.
+
+All the terms of a prediction (source x row x channel) would not fit in memory, so they are made
+for one block of rows and one channel at a time, and made again for the gradient.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+from numpy.polynomial import Chebyshev, Polynomial
+
+Tensors = Sequence[tf.Tensor]
+Envelope = Callable[[tf.Tensor], tf.Tensor]
+
+# The most that a block of rows holds: rows x sources, and rows x channels.
+_BLOCK_TERMS, _BLOCK_SAMPLES = 2**16, 2**14
+
+# cos(2πt) and sin(2πt)/t as polynomials in t², good to 2e-15 for |t| <= 1/2. XLA vectorises these,
+# whereas its float64 sine and cosine call the C library for each element.
+_COSINE, _SINE = (
+    Chebyshev.interpolate(function, 10, [0, 0.25]).convert(kind=Polynomial).coef[::-1]
+    for function in (
+        lambda square: np.cos(2 * np.pi * np.sqrt(square)),
+        lambda square: 2 * np.pi * np.sinc(2 * np.sqrt(square)),
+    )
+)
+
+
+@functools.cache
+def fourier_sum(envelope: Envelope | None) -> Callable[..., tf.Tensor]:
+    """The function that sums brightness · envelope(x² + y²) · exp(2πi·phase) over sources.
+
+    It takes `uvw` [row, 3] in metres, `axes` [3, 3, source], `wavenumber` [chan] in wavelengths a
+    metre and `brightness` [chan, source, 4], and returns [row, chan, 4]. The three `axes` turn a
+    baseline in wavelengths into phase, x and y.
+    """
+
+    def channel(geometry: Tensors, sliced: Tensors) -> tf.Tensor:
+        (path, extent), (wavenumber, brightness) = geometry, sliced
+        turns = path * wavenumber
+        turns -= tf.floor(turns + 0.5)
+        cosine = tf.math.polyval(list(_COSINE), turns * turns)
+        sine = tf.math.polyval(list(_SINE), turns * turns) * turns
+        if envelope:
+            scale = envelope(extent * wavenumber**2)
+            cosine, sine = cosine * scale, sine * scale
+        even, odd = cosine @ brightness, sine @ brightness
+        return tf.complex(even[:, :4] - odd[:, 4:], even[:, 4:] + odd[:, :4])
+
+    def block(shared: Tensors, sliced: Tensors) -> tf.Tensor:
+        (axes, *by_channel), (uvw,) = shared, sliced
+        path, x, y = (uvw @ axis for axis in tf.unstack(axes))
+        return tf.transpose(_map(channel, [path, x * x + y * y], by_channel), [1, 0, 2])
+
+    def total(
+        uvw: tf.Tensor, axes: tf.Tensor, wavenumber: tf.Tensor, brightness: tf.Tensor
+    ) -> tf.Tensor:
+        rows, channels = tf.shape(uvw)[0], tf.size(wavenumber)
+        size = _block_rows(rows, channels, tf.shape(axes)[2])
+        padding = tf.maximum(-rows % size, size - rows)
+        blocks = tf.reshape(tf.pad(uvw, [[0, padding], [0, 0]]), [-1, size, 3])
+        parts = tf.concat([tf.math.real(brightness), tf.math.imag(brightness)], axis=2)
+        sums = _map(block, [axes, wavenumber, parts], [blocks], jit_compile=True)
+        return tf.reshape(sums, [-1, channels, 4])[:rows]
+
+    shapes = [None, 3], [3, 3, None], [None]
+    signature = [tf.TensorSpec(shape, tf.float64) for shape in shapes]
+    signature.append(tf.TensorSpec([None, None, 4], tf.complex128))
+    return tf.function(total, input_signature=signature, autograph=False)
+
+
+def _block_rows(rows: tf.Tensor, channels: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
+    """A power of two, so that few shapes need compiling."""
+    limits = [_BLOCK_TERMS // tf.maximum(sources, 1), _BLOCK_SAMPLES // channels, rows]
+    sizes = tf.constant([2**power for power in range(4, 15)])
+    return tf.reduce_max(tf.where(sizes <= tf.reduce_min(limits), sizes, sizes[0]))
+
+
+def _map(
+    function: Callable[[Tensors, Tensors], tf.Tensor],
+    shared: Tensors,
+    sliced: Tensors,
+    jit_compile: bool = False,
+) -> tf.Tensor:
+    """Stacks `function(shared, slices)` along the first axis of `sliced`, keeping no tape."""
+
+    def backward(shared: Tensors, slices: Tensors, upstream: tf.Tensor) -> list[Tensors]:
+        with tf.GradientTape() as tape:
+            tape.watch([shared, slices])
+            result = function(shared, slices)
+        return tape.gradient(result, [shared, slices], upstream, unconnected_gradients="zero")
+
+    wrap = tf.function(jit_compile=True, autograph=False) if jit_compile else lambda plain: plain
+
+    @tf.custom_gradient
+    def mapped(*inputs: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], Tensors]]:
+        shared, sliced = list(inputs[:split]), list(inputs[split:])
+
+        def gradients(upstream: tf.Tensor) -> Tensors:
+            count = tf.shape(upstream)[0]
+
+            def add(i: tf.Tensor, totals: Tensors, stacks: list[tf.TensorArray]) -> tuple:
+                common, own = wrap(backward)(shared, [x[i] for x in sliced], upstream[i])
+                return (
+                    i + 1,
+                    [total + part for total, part in zip(totals, common, strict=True)],
+                    [stack.write(i, part) for stack, part in zip(stacks, own, strict=True)],
+                )
+
+            zeros = [tf.zeros_like(x) for x in shared]
+            stacks = [tf.TensorArray(x.dtype, count) for x in sliced]
+            _, totals, stacks = tf.while_loop(lambda i, *_: i < count, add, (0, zeros, stacks))
+            return [*totals, *(stack.stack() for stack in stacks)]
+
+        forward = functools.partial(wrap(function), shared)
+        return tf.map_fn(forward, sliced, fn_output_signature=tf.complex128), gradients
+
+    split = len(shared)
+    return mapped(*shared, *sliced)
