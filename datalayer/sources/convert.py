@@ -18,7 +18,7 @@ from datalayer.shards.writer import to_records
 from datalayer.sources.corpus import Side
 from datalayer.sources.pieces import Piece
 from datalayer.sources.reader import Block, Column, Mark, Records
-from datalayer.sources.streams import CHUNK_BYTES
+from datalayer.sources.streams import SMALL_CHUNK_BYTES
 from datalayer.tokenizers.protocol import bulk_encoder, is_fingerprinted
 from datalayer.tokenizers.ragged import Ids, Texts
 
@@ -50,7 +50,7 @@ class Converter:
         examples, done = 0, piece.start.done
         work = functools.partial(self._convert, piece)
         results: Any = (work(block) for block in piece.blocks())
-        if threads > 1 and piece.size > CHUNK_BYTES // 4:
+        if threads > 1 and piece.size > 2 * SMALL_CHUNK_BYTES:
             results = Prefetcher(work, piece.blocks(), threads=threads)
         with contextlib.closing(results):
             for records, end in results:

@@ -1,6 +1,7 @@
 """A file's bytes in chunks of bounded size, decompressed."""
 
 import functools
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import Any, BinaryIO
 from datalayer.base.errors import DataError
 from datalayer.sources.files import opened
 
-CHUNK_BYTES = 1 << 19
+SMALL_CHUNK_BYTES, CHUNK_BYTES = 1 << 15, 1 << 19
 MAX_RATIO = 500
 # Small files may expand by any ratio.
 _FREE_BYTES = 32 << 20
@@ -57,16 +58,20 @@ class Stream:
     def __iter__(self) -> Iterator[bytes]:
         with opened(self._name) as file:
             compression = self._detect(file.read(HEAD_BYTES))
+            # Even a small file comes in several chunks, so that threads can share it.
+            size = min(max(file.seek(0, os.SEEK_END) // 4 + 1, SMALL_CHUNK_BYTES), CHUNK_BYTES)
             file.seek(self.done)
-            yield from self._expand(file, compression) if compression else self._copy(file)
+            yield from (
+                self._expand(file, size, compression) if compression else self._copy(file, size)
+            )
 
-    def _copy(self, file: BinaryIO) -> Iterator[bytes]:
+    def _copy(self, file: BinaryIO, size: int) -> Iterator[bytes]:
         stop = sys.maxsize if self._stop is None else self._stop
-        while chunk := file.read(min(CHUNK_BYTES, stop - self.done)):
+        while chunk := file.read(min(size, stop - self.done)):
             self.done += len(chunk)
             yield chunk
 
-    def _expand(self, file: BinaryIO, compression: str) -> Iterator[bytes]:
+    def _expand(self, file: BinaryIO, size: int, compression: str) -> Iterator[bytes]:
         parts, given, expanded = [], 0, 0
         try:
             for part in self._members(file, compression):
@@ -77,7 +82,7 @@ class Stream:
                         f"the file expands more than {MAX_RATIO} times, which is over the limit. "
                         "If it is real data, decompress it first"
                     )
-                if expanded - given >= CHUNK_BYTES:
+                if expanded - given >= size:
                     yield b"".join(parts)
                     parts, given = [], expanded
         except Broken:

@@ -59,6 +59,17 @@ class Ids(NamedTuple):
     def size(self) -> int:
         return len(self.offsets) - 1
 
+    def replaced(self, rows: Offsets, others: "Ids") -> "Ids":
+        """These lists, with `others` in place of those at the ascending `rows`."""
+        sizes, starts = np.diff(self.offsets), self.offsets[rows].tolist()
+        sizes[rows] = np.diff(others.offsets)
+        resumes, bounds = [0, *self.offsets[rows + 1].tolist()], others.offsets.tolist()
+        parts = []
+        for n, start in enumerate(starts):
+            parts += self.values[resumes[n] : start], others.values[bounds[n] : bounds[n + 1]]
+        values = np.concatenate([*parts, self.values[resumes[-1] :]])
+        return Ids(values, np.append(0, np.cumsum(sizes)))
+
     def lists(self) -> list[list[int]]:
         values = self.values.tolist()
         return [values[a:b] for a, b in itertools.pairwise(self.offsets.tolist())]

@@ -1,16 +1,24 @@
 """A SentencePiece model."""
 
+import functools
 import os
+import re
+import threading
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import sentencepiece
 
 from datalayer.base.errors import DataError
 from datalayer.tokenizers.protocol import Builtin, Encoder
-from datalayer.tokenizers.ragged import Ids
+from datalayer.tokenizers.ragged import Ids, Texts, offsets_of
 
 _SPACE = "\u2581"
+_ACROSS_WORDS = re.compile(f" |{_SPACE}(?<=[^{_SPACE}\\0].)")
+_NORMAL, _USER_DEFINED = 1, 4
+# In bytes: the mean word too long to be worth a memo, and the mean text too short for an array.
+_LONG_WORD, _SHORT_TEXT = 24, 80
 # The stock rules, none of which looks across a space.
 _NORMALIZERS = ("identity", "nfkc", "nfkc_cf", "nmt_nfkc", "nmt_nfkc_cf")
 
@@ -54,31 +62,51 @@ class SentencePiece(Builtin):
         return self._model.decode(ids) if ids else ""
 
     def _encoder(self) -> Encoder:
-        if not self._words_are_independent():
-            return lambda texts: Ids.of(self._encode(texts.split()))
-        from datalayer.tokenizers.words import WordEncoder
+        by_words, lock = functools.cache(self._word_encoder), threading.Lock()
 
-        return WordEncoder(lambda words: Ids.of(self._encode(words)))
+        def encode(texts: Texts) -> Ids:
+            # Text with few spaces, as in Chinese or Thai, has few words that come twice.
+            head = texts.data[texts.starts[0] : texts.starts[0] + 4096] if texts.size else b""
+            if head.count(b" ") * _LONG_WORD <= len(head):
+                return self._encode_flat(texts)
+            with lock:
+                encoder = by_words()
+            return encoder(texts)
 
-    def _words_are_independent(self) -> bool:
-        """Whether a line's ids are always those of its words, one after another.
+        return encode
 
-        Unigram models never qualify: they add scores along the line, and rounding breaks ties.
-        """
+    def _encode_flat(self, texts: Texts) -> Ids:
+        if (texts.stops - texts.starts).sum() <= _SHORT_TEXT * texts.size:
+            return Ids.of(self._encode(texts.split()))
+        arrays = self._model.encode(texts.split(), num_threads=1, return_type="numpy")
+        return Ids(np.concatenate(arrays), offsets_of(arrays))
+
+    def _word_encoder(self) -> Encoder:
+        """An encoder that works word by word, if this model then gives the very same ids."""
         from sentencepiece import sentencepiece_model_pb2
+
+        from datalayer.tokenizers.margins import MAX_LETTERS, Margins
+        from datalayer.tokenizers.words import WordEncoder
 
         model: Any = sentencepiece_model_pb2.ModelProto.FromString(
             self._model.serialized_model_proto()
         )
         rules, trainer = model.normalizer_spec, model.trainer_spec
-        pieces = [piece.piece for piece in model.pieces]
-        return (
-            trainer.model_type == trainer.BPE
-            and not trainer.treat_whitespace_as_suffix
-            and rules.name in _NORMALIZERS
-            and rules.add_dummy_prefix
-            and rules.escape_whitespaces
-            and (rules.remove_extra_whitespaces or not rules.precompiled_charsmap)
-            and _SPACE in pieces
-            and not any(" " in piece or _SPACE in piece.lstrip(_SPACE) for piece in pieces)
-        )
+        spelt = (_NORMAL, _USER_DEFINED)
+        pieces = [piece.piece if piece.type in spelt else "" for piece in model.pieces]
+        spellings = "\0".join(pieces)
+        if (
+            trainer.treat_whitespace_as_suffix
+            or not (rules.name in _NORMALIZERS and rules.add_dummy_prefix)
+            or not rules.escape_whitespaces
+            or (rules.precompiled_charsmap and not rules.remove_extra_whitespaces)
+            or _SPACE not in pieces
+            or _ACROSS_WORDS.search(spellings)
+        ):
+            return self._encode_flat
+        if trainer.model_type == trainer.BPE:
+            return WordEncoder(self._encode_flat)
+        if trainer.model_type != trainer.UNIGRAM or len(spellings.encode()) > MAX_LETTERS:
+            return self._encode_flat
+        scores = np.float32([p.score if p.type == _NORMAL else 0 for p in model.pieces])
+        return WordEncoder(self._encode_flat, Margins([p.encode() for p in pieces], scores))

@@ -7,7 +7,6 @@ from typing import Any
 
 from datalayer.base.errors import DataError
 from datalayer.tokenizers.protocol import Builtin, Encoder
-from datalayer.tokenizers.ragged import Ids
 
 # Other white space, such as a no-break space or U+2028, is part of a token.
 _TOKENS = re.compile(r"(?:[^ \t\n\r]+|\r(?!\n))++")
@@ -114,4 +113,4 @@ class Vocabulary(Builtin):
     def _encoder(self) -> Encoder:
         from datalayer.tokenizers.words import WordEncoder
 
-        return WordEncoder(lambda words: Ids.of(self._encode([word.decode() for word in words])))
+        return WordEncoder(super()._encoder())

@@ -1,225 +1,71 @@
 """Encodes each distinct word once, for tokenizers whose ids for a word ignore its neighbours."""
 
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import numpy as np
 from numpy.typing import NDArray
 
-from datalayer.base.jit import inline, kernel
-from datalayer.base.machine import Bytes, load64, trailing_zeros
+from datalayer.base.jit import kernel
+from datalayer.tokenizers.memo import Int32s, Memo
+from datalayer.tokenizers.protocol import Encoder
 from datalayer.tokenizers.ragged import Ids, Offsets, Texts
 
-Int32s = NDArray[np.int32]
-
-# A memo that has grown past either of these starts again.
-_MAX_WORDS, _MAX_BYTES = 1 << 20, 32 << 20
-_LOW_BITS, _SPACES = 0x0101010101010101, 0x2020202020202020
-_MIX = 0x2545F4914F6CDD1D
+Judge = Callable[[Ids], NDArray[np.float32]]
 
 
 class WordEncoder:
-    """Texts to ids, by way of `encode`, which is given the words that are new.
+    """Texts to ids, by way of `encode`, which is given each word once. Threads may share one.
 
     A word ends at a space that follows something else and is not the text's last byte, so other
     spaces stay in the words. A text that holds U+2581, SentencePiece's own space, is one word.
-    Any number of threads may call it: each takes a memo that no other is using.
+
+    If words hold only up to a point, `judge` gives each a cost and a limit, as float32 [words, 2].
+    A text in which the cost so far reaches a word's limit is given to `encode` whole.
     """
 
-    def __init__(self, encode: Callable[[list[bytes]], Ids]) -> None:
-        self._encode = encode
-        self._idle: list[_Memo] = []
+    def __init__(self, encode: Encoder, judge: Judge | None = None) -> None:
+        self._encode, self._judge = encode, judge
+        self._finding = threading.Lock()
+        self._memo = Memo()
 
     def __call__(self, texts: Texts) -> Ids:
+        learnt: Future[None] = Future()
+        with self._finding:
+            if self._memo.is_full():
+                self._memo = Memo()
+            memo, known = self._memo, self._memo.count
+            words, ends, new = memo.find(texts)
+            earlier, memo.learnt = memo.learnt, learnt
+        # Threads encode their new words side by side, and store them in the order found.
         try:
-            memo = self._idle.pop()
-        except IndexError:
-            memo = _Memo()
-        ids = memo.encode(texts, self._encode)
-        if memo.count < _MAX_WORDS and memo.spans[memo.count, 0] < _MAX_BYTES:
-            self._idle.append(memo)
+            ids = self._encode(new)
+            verdicts = self._judge(ids) if self._judge else None
+            if earlier:
+                earlier.result()
+            memo.learn(known, ids, verdicts)
+        except BaseException as error:
+            learnt.set_exception(error)
+            raise
+        learnt.set_result(None)
+        ids = memo.recall(words, ends)
+        if self._judge:
+            doubted = np.empty(texts.size, np.bool_)
+            _find_doubts(words, ends, memo.verdicts, doubted)
+            rows = np.flatnonzero(doubted)
+            whole = self._encode(Texts(texts.data, texts.starts[rows], texts.stops[rows]))
+            ids = ids.replaced(rows, whole)
         return ids
 
 
-class _Memo:
-    """A hash table of words, with their ids.
-
-    Word w is `letters[spans[w, 0] : spans[w + 1, 0]]`, and its ids are `ids[spans[w, 1] :
-    spans[w + 1, 1]]`. A slot holds the top half of a word's hash and then w + 1, or 0.
-    """
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.slots = np.zeros(1 << 16, np.int64)
-        self.spans = np.zeros((1, 2), np.int32)
-        self.letters = np.empty(0, np.uint8)
-        self.ids = np.empty(0, np.int32)
-
-    def encode(self, texts: Texts, encode: Callable[[list[bytes]], Ids]) -> Ids:
-        # Eight more bytes let the kernel read any word eight at a time.
-        data = np.frombuffer(texts.data + bytes(8), np.uint8)
-        starts, stops = np.require(texts.starts, None, "CW"), np.require(texts.stops, None, "CW")
-        size = int((stops - starts).sum())
-        most, known = size // 2 + texts.size + 1, self.count
-        self.spans = _grown(self.spans, known + most + 1)
-        self.letters = _grown(self.letters, self.spans[known, 0] + size + 8)
-        words, ends, done = np.empty(most, np.int32), np.zeros(texts.size + 1, np.int64), 0
-        while True:
-            table = self.slots, self.spans, self.letters, self.count
-            done, self.count = _find_words(data, starts, stops, done, *table, words, ends)
-            if done == texts.size:
-                break
-            old, self.slots = self.slots, np.zeros(2 * len(self.slots), np.int64)
-            _move_slots(old, self.slots)
-        if self.count > known:
-            self._learn(known, encode)
-        offsets = np.zeros_like(ends)
-        _count_ids(words, ends, self.spans, offsets)
-        values = np.empty(offsets[-1] + 4, np.int32)
-        _gather_ids(words[: ends[-1]], self.spans, self.ids, values)
-        return Ids(values[:-4], offsets)
-
-    def _learn(self, known: int, encode: Callable[[list[bytes]], Ids]) -> None:
-        spans = self.spans[known : self.count + 1]
-        (first, used), bounds = spans[0], spans[:, 0] - spans[0, 0]
-        letters = self.letters[first : spans[-1, 0]].tobytes()
-        ids = encode(Texts(letters, bounds[:-1], bounds[1:]).split())
-        self.ids = _grown(self.ids, used + len(ids.values) + 4)
-        self.ids[used : used + len(ids.values)] = ids.values
-        spans[:, 1] = used + ids.offsets
-
-
-def _grown(array: np.ndarray, size: int) -> np.ndarray:
-    if size <= len(array):
-        return array
-    larger = np.empty((size + size // 2, *array.shape[1:]), array.dtype)
-    larger[: len(array)] = array
-    return larger
-
-
-@inline
-def _eight(data: Bytes, at: int, stop: int) -> int:
-    """Up to eight bytes from `at`, with zeros in place of those from `stop` on."""
-    return load64(data, at) & ~(-1 << 4 * min(stop - at, 8) << 4 * min(stop - at, 8))
-
-
-@inline
-def _next_space(data: Bytes, at: int, stop: int) -> int:
-    while at < stop:
-        other = load64(data, at) ^ _SPACES
-        zeros = (other - _LOW_BITS) & ~other & (_LOW_BITS << 7)
-        if zeros:
-            return min(at + (trailing_zeros(zeros) >> 3), stop)
-        at += 8
-    return stop
-
-
-@inline
-def _has_own_space(data: Bytes, start: int, stop: int) -> bool:
-    found = False
-    for at in range(np.uint64(start), np.uint64(stop)):
-        found |= (data[at] == 0xE2) & (data[at + np.uint64(1)] == 0x96)
-    if found:
-        for at in range(start, stop):
-            if load64(data, at) & 0xFFFFFF == 0x8196E2:
-                return True
-    return False
-
-
-@inline
-def _look_up(
-    data: Bytes, start: int, stop: int, slots: Offsets, spans: Int32s, letters: Bytes, count: int
-) -> int:
-    """The number of the word, which is `count` if it has just been added."""
-    code = stop - start
-    for at in range(start, stop, 8):
-        code = (code ^ (code >> 29) ^ _eight(data, at, stop)) * _MIX
-    code = (code ^ (code >> 32)) * _MIX >> 32
-    slot = code & (len(slots) - 1)
-    while slots[slot]:
-        if slots[slot] >> 32 == code:
-            word = (slots[slot] & 0xFFFFFFFF) - 1
-            shift = spans[word, 0] - start
-            if spans[word + 1, 0] == stop + shift:
-                differences = 0
-                for at in range(start, stop, 8):
-                    differences |= _eight(data, at, stop) ^ _eight(
-                        letters, at + shift, stop + shift
-                    )
-                if not differences:
-                    return word
-        slot = (slot + 1) & (len(slots) - 1)
-    slots[slot] = code << 32 | (count + 1)
-    shift = spans[count, 0] - start
-    for at in range(start, stop):
-        letters[np.uint64(at + shift)] = data[np.uint64(at)]
-    spans[count + 1, 0] = stop + shift
-    return count
-
-
 @kernel
-def _find_words(
-    data: Bytes,
-    starts: Offsets,
-    stops: Offsets,
-    first: int,
-    slots: Offsets,
-    spans: Int32s,
-    letters: Bytes,
-    count: int,
-    words: Int32s,
-    ends: Offsets,
-) -> tuple[int, int]:
-    """Lists the words of each text from `first`, until the slots are half full.
-
-    Text i's words are `words[ends[i] : ends[i + 1]]`. Returns the next text and the new `count`.
-    """
-    for text in range(first, len(starts)):
-        start, stop, found = starts[text], stops[text], ends[text]
-        whole = _has_own_space(data, start, stop)
-        while start < stop:
-            if 2 * count >= len(slots):
-                return text, count
-            end = start
-            while end < stop and data[end] == 32:
-                end += 1
-            end = _next_space(data, end, stop)
-            if whole or end == stop - 1:
-                end = stop
-            word = _look_up(data, start, end, slots, spans, letters, count)
-            count += word == count
-            words[found] = word
-            found += 1
-            start = end + 1
-        ends[text + 1] = found
-    return len(starts), count
-
-
-@kernel
-def _move_slots(old: Offsets, new: Offsets) -> None:
-    for entry in old:
-        if entry:
-            slot = entry >> 32 & (len(new) - 1)
-            while new[slot]:
-                slot = (slot + 1) & (len(new) - 1)
-            new[slot] = entry
-
-
-@kernel
-def _count_ids(words: Int32s, ends: Offsets, spans: Int32s, offsets: Offsets) -> None:
-    total = 0
-    for text in range(len(ends) - 1):
+def _find_doubts(
+    words: Int32s, ends: Offsets, verdicts: NDArray[np.float32], doubted: NDArray[np.bool_]
+) -> None:
+    for text in range(len(doubted)):
+        cost, doubt = 0.0, False
         for word in words[ends[text] : ends[text + 1]]:
-            total += spans[word + 1, 1] - spans[word, 1]
-        offsets[text + 1] = total
-
-
-@kernel
-def _gather_ids(words: Int32s, spans: Int32s, ids: Int32s, values: Int32s) -> None:
-    """Copies four ids at a time, so both arrays need four to spare."""
-    filled = 0
-    for word in words:
-        start, stop = spans[word, 1], spans[word + 1, 1]
-        for at in range(start, stop, 4):
-            for lane in range(4):
-                values[np.uint64(filled + at - start + lane)] = ids[np.uint64(at + lane)]
-        filled += stop - start
+            cost += verdicts[word, 0]
+            doubt |= cost >= verdicts[word, 1]
+        doubted[text] = doubt

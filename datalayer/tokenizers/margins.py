@@ -1,0 +1,133 @@
+"""Proves that a word has the same ids in a line as it has alone, under a unigram model.
+
+SentencePiece picks the pieces with the best sum of scores, and adds them up along the whole line
+in float32. Each addition may be off by 2**-24 of the sum so far, which can swap two ways of
+cutting a word whose scores are close ("111", "oooo"). So each word gets a cost, its share of that
+sum, and a limit: the sum below which its lead over the second best way is more than rounding can
+undo. The ids themselves always come from SentencePiece.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datalayer.base.jit import inline, kernel
+from datalayer.base.machine import Bytes
+from datalayer.tokenizers.ragged import Ids, Offsets, offsets_of
+
+Floats, Int32s = NDArray[np.float32], NDArray[np.int32]
+
+# Two ways of cutting may each be off at every piece. The bound is doubled again, to spare.
+_ERROR = 4 * 2.0**-24
+_LONGEST_WORD = 256
+# The trie's keys are int32s, so it holds this many bytes of pieces at most.
+MAX_LETTERS = (1 << 21) - 1
+_NEVER = -1e30
+
+
+class Margins:
+    """The judge of a WordEncoder.
+
+    Args:
+        pieces: The text of each id; empty for those that are not found in text as spelt.
+        scores: The score of each id: negative, or else one that cannot be relied on.
+    """
+
+    def __init__(self, pieces: list[bytes], scores: Floats) -> None:
+        letters, bounds = np.frombuffer(b"".join(pieces), np.uint8), offsets_of(pieces)
+        # A trie in a hash table. A node is a slot, which holds its parent and letter, and its id.
+        nodes = np.full((2 << len(letters).bit_length(), 2), -1, np.int32)
+        _build_trie(letters, bounds, nodes)
+        self._model = letters, bounds, scores, nodes
+
+    def __call__(self, words: Ids) -> Floats:
+        verdicts = np.empty((words.size, 2), np.float32)
+        scratch = np.empty(_LONGEST_WORD, np.uint8), np.empty((_LONGEST_WORD + 1, 2))
+        _judge(*self._model, self._model[2].min(), *words, *scratch, verdicts)
+        return verdicts
+
+
+@inline
+def _child(nodes: Int32s, node: int, letter: int) -> tuple[int, int]:
+    """The slot that holds or would hold a node's child, and its key. The root is node -1."""
+    key = np.int32((node + 1) << 8 | letter)
+    slot = (key * 0x2545F4914F6CDD1D >> 32) & (len(nodes) - 1)
+    while nodes[slot, 0] != key and nodes[slot, 0] != -1:
+        slot = (slot + 1) & (len(nodes) - 1)
+    return slot, key
+
+
+@kernel
+def _build_trie(letters: Bytes, bounds: Offsets, nodes: Int32s) -> None:
+    for piece in range(len(bounds) - 1):
+        node = -1
+        for letter in letters[bounds[piece] : bounds[piece + 1]]:
+            node, key = _child(nodes, node, letter)
+            nodes[node, 0] = key
+        if node >= 0:
+            nodes[node, 1] = piece
+
+
+@inline
+def _offer(best: NDArray[np.float64], start: int, stop: int, score: float) -> None:
+    """Extends the two best ways to `start` by a piece, and keeps the two best ways to `stop`."""
+    first, second = best[start, 0] + score, best[start, 1] + score
+    best[stop, 1] = max(min(first, best[stop, 0]), second, best[stop, 1])
+    best[stop, 0] = max(first, best[stop, 0])
+
+
+@inline
+def _lead(word: Bytes, scores: Floats, nodes: Int32s, lowest: float, best: NDArray) -> float:
+    """By how much the best way to cut the word beats any other. 0 if that is not known."""
+    for at in range(len(word) + 1):
+        best[at, 0] = best[at, 1] = _NEVER
+    best[0, 0] = 0.0
+    for start in range(len(word)):
+        letter = np.int64(word[start])
+        if letter & 0xC0 == 0x80:
+            continue
+        after = min(start + 1 + (letter >= 0xC0) + (letter >= 0xE0) + (letter >= 0xF0), len(word))
+        node, spelt = -1, False
+        for at in range(start, len(word)):
+            node, key = _child(nodes, node, word[at])
+            if nodes[node, 0] != key:
+                break
+            piece = nodes[node, 1]
+            if piece >= 0:
+                if not scores[piece] < 0:
+                    return 0.0
+                _offer(best, start, at + 1, scores[piece])
+                spelt |= at + 1 == after
+        if not spelt:  # The character may be taken as unknown, which scores below any piece.
+            _offer(best, start, after, lowest)
+    return best[len(word), 0] - best[len(word), 1]
+
+
+@kernel
+def _judge(
+    letters: Bytes,
+    bounds: Offsets,
+    scores: Floats,
+    nodes: Int32s,
+    lowest: float,
+    ids: Int32s,
+    offsets: Offsets,
+    word: Bytes,
+    best: NDArray[np.float64],
+    verdicts: Floats,
+) -> None:
+    for row in range(len(verdicts)):
+        size, characters, total, spelt = 0, 1, 0.0, True
+        for piece in ids[offsets[row] : offsets[row + 1]]:
+            text = letters[bounds[piece] : bounds[piece + 1]]
+            spelt &= 0 < len(text) <= len(word) - size
+            if spelt:
+                total += scores[piece]
+                for letter in text:
+                    word[size] = letter
+                    size += 1
+                    characters += letter & 0xC0 != 0x80
+        lead = _lead(word[:size], scores, nodes, lowest, best) if spelt else 0.0
+        # The lead counts only if it is that of the ids that SentencePiece gave.
+        proven = lead > 0 and abs(best[size, 0] - total) < min(lead, 1.0) / 2
+        verdicts[row, 0] = -total
+        verdicts[row, 1] = min(lead, 1.0) / (characters * _ERROR) - 1 if proven else 0.0
