@@ -19,7 +19,7 @@ MAX_TOKENS, EPOCHS, WIDTH = 768, 2, 16
 
 
 def train(layer: DataLayer) -> Transformer:
-    model = Transformer(max(layer.vocab_sizes), layer.start_id)
+    model = Transformer(layer.vocab_size, layer.start_id)
     rate = keras.optimizers.schedules.CosineDecay(
         0.0, len(layer), warmup_target=5e-3, warmup_steps=30
     )

@@ -16,10 +16,10 @@ Arrays = dict[str, jax.Array]
 
 def initial_weights(layer: DataLayer) -> Arrays:
     shapes = {
-        "tokens": (layer.vocab_sizes[0], WIDTH),
+        "tokens": (layer.vocab_size, WIDTH),
         "positions": (layer.shapes[0][1], WIDTH),
         "project": (3, WIDTH, HEADS, WIDTH // HEADS),
-        "logits": (WIDTH, layer.vocab_sizes[0]),
+        "logits": (WIDTH, layer.vocab_size),
     }
     return {
         name: 0.2 * jax.random.normal(jax.random.key(seed), shape)

@@ -6,9 +6,18 @@ python -m examples.keras_fit 'shards/train-*' --dev 'shards/dev-*' --checkpoints
 from collections.abc import Sequence
 
 import keras
+import tensorflow as tf
 
 from examples.options import make_layers, make_parser, parsed, vocab_size
 from examples.transformer import Transformer
+
+
+class TokenLoss(keras.metrics.Mean):
+    """The exact mean over tokens. Keras's own means give narrow batches more weight."""
+
+    def update_state(self, labels: tf.Tensor, logits: tf.Tensor, sample_weight: tf.Tensor) -> None:
+        losses = keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+        super().update_state(keras.ops.ravel(losses), keras.ops.ravel(sample_weight))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -23,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             keras.losses.SparseCategoricalCrossentropy(
                 from_logits=True, reduction="mean_with_sample_weight"
             ),
-            weighted_metrics=["sparse_categorical_accuracy"],
+            weighted_metrics=[TokenLoss("per_token")],
         )
         model.fit(
             **train.for_fit(

@@ -71,4 +71,4 @@ def make_layers(options: argparse.Namespace) -> tuple[DataLayer, DataLayer | Non
 
 def vocab_size(*layers: DataLayer | None) -> int:
     """One size that covers every id of every side."""
-    return max(size for layer in layers if layer is not None for size in layer.vocab_sizes)
+    return max(layer.vocab_size for layer in layers if layer is not None)

@@ -17,10 +17,10 @@ class LanguageModel(nn.Module):
     def __init__(self, layer: DataLayer) -> None:
         super().__init__()
         self.start_id = layer.start_id
-        self.tokens = nn.Embedding(layer.vocab_sizes[0], WIDTH)
+        self.tokens = nn.Embedding(layer.vocab_size, WIDTH)
         self.positions = nn.Embedding(layer.shapes[0][1], WIDTH)
         self.project = nn.Linear(WIDTH, 3 * WIDTH)
-        self.logits = nn.Sequential(nn.GELU(), nn.Linear(WIDTH, layer.vocab_sizes[0]))
+        self.logits = nn.Sequential(nn.GELU(), nn.Linear(WIDTH, layer.vocab_size))
 
     def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         x = self.tokens(shift_right(batch, self.start_id, "source"))

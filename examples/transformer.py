@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from datalayer.batch.masks import (
+from datalayer import (
     causal_mask,
     cross_attention_mask,
     self_attention_mask,

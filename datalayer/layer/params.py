@@ -51,7 +51,7 @@ def read_params(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def vocabulary_sizes(params: Mapping[str, Any]) -> dict[str, int]:
-    """`src_vocab_size` and `tgt_vocab_size`, if there are files. The target's may be the source's."""
+    """`src_vocab_size` and `tgt_vocab_size`, where there are files. One may serve both."""
     source = params.get("src_vocab_file")
     files = {"src_vocab_size": source, "tgt_vocab_size": params.get("tgt_vocab_file") or source}
     return {key: _size(os.fspath(path)) for key, path in files.items() if path}

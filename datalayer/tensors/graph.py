@@ -37,32 +37,45 @@ class GraphInput:
 
     def build(self) -> None:
         """Makes the iterator if there is none. Tensors asked for after this hold a new batch."""
-        self.iterator()
+        self._open()
         self._latest = _EagerTensors()
         if not tf.executing_eagerly():
             self._by_graph[tf.compat.v1.get_default_graph()] = self._next()
 
     def iterator(self) -> Any:
+        self._prepare()
+        return self._iterator
+
+    def tensors(self) -> Tensors:
+        if graph := self._prepare():
+            return self._by_graph[graph]
+        self._latest = self._latest.successor(self._next)
+        return self._latest
+
+    def _prepare(self) -> tf.Graph | None:
+        """Builds what is missing. Returns the graph that is meant, or None for eager execution."""
+        if not tf.executing_eagerly():
+            graph = tf.compat.v1.get_default_graph()
+            if graph not in self._by_graph:
+                self.build()
+            return graph
+        if isinstance(self._origin, tf.Graph):  # A session may be run outside its graph's block.
+            return self._origin
+        self._open()
+        return None
+
+    def _open(self) -> None:
         # A function that is being traced borrows the iterator of the code around it. One made
         # inside would start again at each call.
         with tf.init_scope():
             eager = tf.executing_eagerly()
             # A session's iterator belongs to its graph, and its initializer follows a restore.
             origin = self._layer.step if eager else tf.compat.v1.get_default_graph()
-            if self._iterator is None or origin != self._origin:
+            if origin != self._origin:
                 make = iter if eager else tf.compat.v1.data.make_initializable_iterator
                 self._iterator, self._origin = make(id_dataset(self._layer)), origin
-        return self._iterator
-
-    def tensors(self) -> Tensors:
-        if tf.executing_eagerly():
-            self.iterator()
-            self._latest = self._latest.successor(self._next)
-            return self._latest
-        graph = tf.compat.v1.get_default_graph()
-        if graph not in self._by_graph:
-            self.build()
-        return self._by_graph[graph]
+                self._latest = _EagerTensors()
+                self._by_graph.clear()
 
     def _next(self) -> Tensors:
         pad_id = self._layer.pad_id

@@ -40,13 +40,20 @@ def predict_arguments(
         batch = {"index": index[first:stop]}
         for column, (name, ids) in enumerate(sides.items()):
             rows = ids[first:stop]
-            batch[name] = rows.to_tensor(layer.pad_id, shape=[None, widths[column]])
+            batch[name] = rows.to_tensor(
+                layer.pad_id, shape=tf.stack([stop - first, widths[column]])
+            )
             batch[f"{name}_length"] = tf.cast(rows.row_lengths(), tf.int32)
         return (convert(batch)[0],)
 
     def output_shapes(widths: np.ndarray) -> list[tf.TensorShape]:
         with strategy.scope():
-            return [output.shape for output in keras.tree.flatten(model(*inputs(0, 1, widths)))]
+            return [
+                output.shape
+                for output in keras.tree.flatten(
+                    model(*inputs(*tf.range(2, dtype=tf.int64), widths))
+                )
+            ]
 
     # Outputs for each token join into one array only if all batches are equally wide.
     widest = widths.max(axis=0)

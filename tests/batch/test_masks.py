@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from datalayer.batch.masks import (
+from datalayer import (
     causal_mask,
     cross_attention_mask,
     self_attention_mask,
