@@ -5,7 +5,7 @@ epoch    A whole epoch from an empty cache, beside SentencePiece's own batch `en
 formats  The same text as each kind of file, from an empty cache, and the second run.
 large    Converts 2 GB, plain and gzip, and reports cores and private memory.
 
-No line is repeated in the first two, since repeats would flatter the memo of words.
+No line that meets the memo of words is repeated in the first two, since that would flatter it.
 """
 
 import csv
@@ -57,7 +57,7 @@ def write_text(folder: Path, pairs: Pairs) -> list[Path]:
 def train(folder: Path, pairs: Pairs, model_type: str) -> Path:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=(line for pair in pairs for line in pair),
+        sentence_iterator=(line for pair in dict.fromkeys(pairs) for line in pair),
         model_writer=model,
         model_type=model_type,
         vocab_size=8000,
@@ -117,9 +117,12 @@ def against_peers(folder: Path, pairs: Pairs, model_type: str) -> list[str]:
 
 
 def run_epoch(folder: Path) -> None:
+    unspaced = read_pairs("text_ntrex/*zho*", "text_ntrex/*tha*")
     texts = {
-        "English, German": read_pairs("text_ende/src-*", "text_ende/tgt-*"),
-        "Chinese, Thai": read_pairs("text_ntrex/*zho*", "text_ntrex/*tha*"),
+        "English, German, 4 MB": read_pairs("text_ende/src-*", "text_ende/tgt-*"),
+        "Chinese, Thai, 0.9 MB": unspaced,
+        # Such text never meets the memo, so copies of it gain nothing.
+        "Chinese, Thai, 9 MB": unspaced * 10,
     }
     print("Million tokens/s\n")
     print_table(

@@ -50,7 +50,7 @@ class Converter:
         examples, done = 0, piece.start.done
         work = functools.partial(self._convert, piece)
         results: Any = (work(block) for block in piece.blocks())
-        if threads > 1 and piece.size > 2 * SMALL_CHUNK_BYTES:
+        if threads > 1 and piece.size > SMALL_CHUNK_BYTES:
             results = Prefetcher(work, piece.blocks(), threads=threads)
         with contextlib.closing(results):
             for records, end in results:

@@ -31,6 +31,11 @@ def normalized(path: Path) -> str:
     return name if is_remote(name) else os.path.abspath(os.path.expanduser(name))
 
 
+def brief(names: Sequence[str]) -> str:
+    """A few words that stand for a list of files."""
+    return repr(names[0]) + f" and {len(names) - 1} more" * (len(names) > 1)
+
+
 def filesystem(url: str) -> tuple[Any, str]:
     """The fsspec filesystem of `url`, with nothing remembered, and the path within it."""
     import fsspec

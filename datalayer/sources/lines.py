@@ -52,6 +52,13 @@ class Lines(NamedTuple):
         rest = self._replace(bounds=self.bounds[count:], number=self.number + count)
         return self._replace(bounds=self.bounds[: count + 1]), rest
 
+    def joined(self, following: "Lines") -> "Lines":
+        """These lines, which reach the end of their data, and then those of the next block."""
+        start = int(self.bounds[0])
+        bounds = np.append(self.bounds, following.bounds[1:] + len(self.data)) - start
+        data = b"".join([memoryview(self.data)[start:], following.data])
+        return Lines(data, bounds, self.name, self.number, self.offset + start, following.done)
+
     def view(self) -> memoryview:
         """The lines' bytes, once they are known to be UTF-8."""
         view = memoryview(self.data)[self.bounds[0] : self.bounds[-1]]

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from datalayer.base.errors import DataError
 from datalayer.sources.files import opened
 
-SMALL_CHUNK_BYTES, CHUNK_BYTES = 1 << 15, 1 << 19
+SMALL_CHUNK_BYTES, CHUNK_BYTES = 1 << 16, 1 << 19
 MAX_RATIO = 500
 # Small files may expand by any ratio.
 _FREE_BYTES = 32 << 20
@@ -59,7 +59,7 @@ class Stream:
         with opened(self._name) as file:
             compression = self._detect(file.read(HEAD_BYTES))
             # Even a small file comes in several chunks, so that threads can share it.
-            size = min(max(file.seek(0, os.SEEK_END) // 4 + 1, SMALL_CHUNK_BYTES), CHUNK_BYTES)
+            size = min(max(file.seek(0, os.SEEK_END) // 8 + 1, SMALL_CHUNK_BYTES), CHUNK_BYTES)
             file.seek(self.done)
             yield from (
                 self._expand(file, size, compression) if compression else self._copy(file, size)

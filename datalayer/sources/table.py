@@ -5,7 +5,7 @@ import numbers
 import re
 
 from datalayer.sources.converted import FileCorpus, Tokenizers
-from datalayer.sources.files import Files, find_files
+from datalayer.sources.files import Files, brief, find_files
 from datalayer.sources.lines import checked_encoding
 from datalayer.sources.reader import FEATURES, Reader
 from datalayer.sources.streams import first_bytes
@@ -67,7 +67,7 @@ class Table(FileCorpus):
         super().__init__(tokenizer, len(names))
 
     def __repr__(self) -> str:
-        return f"Table({self.files[0]!r}, {len(self.files)} files, columns {self.names})"
+        return f"Table({brief(self.files)})"
 
     def readers(self, sides: int) -> list[Reader]:
         return [self._reader(name, sides) for name in self.files]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from datalayer.base.errors import DataError
 from datalayer.sources.converted import FileCorpus, Tokenizers
-from datalayer.sources.files import Files, find_files
+from datalayer.sources.files import Files, brief, find_files
 from datalayer.sources.lines import Lines, checked_encoding, read_lines
 from datalayer.sources.reader import FEATURES, Block, Column, Mark, Reader
 
@@ -44,7 +44,7 @@ class ParallelText(FileCorpus):
         self._holds_text = self._tokenized(len(found))
 
     def __repr__(self) -> str:
-        return f"ParallelText({', '.join(map(repr, self.files[0]))}, {len(self.files)} a side)"
+        return f"ParallelText({', '.join(map(brief, zip(*self.files, strict=True)))})"
 
     def readers(self, sides: int) -> list[Reader]:
         shared = FEATURES[:sides], self._tokenized(sides), self.encoding
@@ -74,7 +74,7 @@ class TextReader(Reader):
             ends = [lines.end for lines in taken]
             end = Mark(sum(end.done for end in ends), number, tuple(e.offsets[0] for e in ends))
             yield Block(end, functools.partial(_columns, taken))
-            held = [r if r.size else next(s, None) for r, s in zip(rests, streams, strict=True)]
+            held = list(map(_topped_up, rests, streams))
         if present:
             self._check_rests(number, held, streams)
 
@@ -94,6 +94,13 @@ class TextReader(Reader):
             f"{self.files[0]} has {counts[0]} lines, but {self.files[1]} has {counts[1]}. {cause}"
             "Line n of one must go with line n of the other."
         )
+
+
+def _topped_up(rest: Lines, stream: Iterator[Lines]) -> Lines | None:
+    """What is left of a block, with the next one if that is little, so that blocks stay even."""
+    if rest.bounds[0] > len(rest.data) // 2 and (following := next(stream, None)):
+        return rest.joined(following)
+    return rest if rest.size else next(stream, None)
 
 
 def _columns(sides: Sequence[Lines]) -> list[Column]:

@@ -9,7 +9,7 @@ from datalayer.base.errors import DataError
 from datalayer.shards.shard import Shard
 from datalayer.sources.converted import FileCorpus, Tokenizers
 from datalayer.sources.corpus import Side
-from datalayer.sources.files import Files, find_files, is_remote, stamp
+from datalayer.sources.files import Files, brief, find_files, is_remote, stamp
 from datalayer.sources.manifest import NAME, checked_manifests
 from datalayer.sources.pieces import Piece, split, whole_pieces
 from datalayer.sources.reader import FEATURES, Reader
@@ -56,7 +56,7 @@ class TFRecords(FileCorpus):
         self._manifests = checked_manifests(self.files)
 
     def __repr__(self) -> str:
-        return f"TFRecords({self.files[0]!r}, {len(self.files)} files, features {self.names})"
+        return f"TFRecords({brief(self.files)})"
 
     def readers(self, sides: int) -> list[Reader]:
         names, tokenized = self.names[:sides], self._tokenized(sides)

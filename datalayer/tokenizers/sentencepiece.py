@@ -17,8 +17,10 @@ from datalayer.tokenizers.ragged import Ids, Texts, offsets_of
 _SPACE = "\u2581"
 _ACROSS_WORDS = re.compile(f" |{_SPACE}(?<=[^{_SPACE}\\0].)")
 _NORMAL, _USER_DEFINED = 1, 4
+# Many more lists than this at a time set off full garbage collections, which stop all threads.
+_BATCH = 2500
 # In bytes: the mean word too long to be worth a memo, and the mean text too short for an array.
-_LONG_WORD, _SHORT_TEXT = 24, 80
+_LONG_WORD, _SHORT_TEXT = 24, 500
 # The stock rules, none of which looks across a space.
 _NORMALIZERS = ("identity", "nfkc", "nfkc_cf", "nmt_nfkc", "nmt_nfkc_cf")
 
@@ -76,10 +78,16 @@ class SentencePiece(Builtin):
         return encode
 
     def _encode_flat(self, texts: Texts) -> Ids:
-        if (texts.stops - texts.starts).sum() <= _SHORT_TEXT * texts.size:
-            return Ids.of(self._encode(texts.split()))
-        arrays = self._model.encode(texts.split(), num_threads=1, return_type="numpy")
-        return Ids(np.concatenate(arrays), offsets_of(arrays))
+        every, parts = texts.split(), [Ids.of([])]
+        for start in range(0, len(every), _BATCH):
+            batch = every[start : start + _BATCH]
+            if sum(map(len, batch)) <= _SHORT_TEXT * len(batch):
+                parts.append(Ids.of(self._encode(batch)))
+            else:
+                arrays = self._model.encode(batch, num_threads=1, return_type="numpy")
+                parts.append(Ids(np.concatenate(arrays), offsets_of(arrays)))
+        sizes = np.concatenate([[0], *(np.diff(part.offsets) for part in parts)])
+        return Ids(np.concatenate([part.values for part in parts]), np.cumsum(sizes))
 
     def _word_encoder(self) -> Encoder:
         """An encoder that works word by word, if this model then gives the very same ids."""

@@ -80,10 +80,7 @@ def _whole_rows(blocks: Iterator[Lines], layout: Layout) -> Iterator[tuple[Lines
     """Blocks that end between rows, with the number of fields of the row that each line starts."""
     held = None
     for lines in blocks:
-        if held:
-            bounds = np.append(held.bounds, lines.bounds[1:] + len(held.data)) - held.bounds[0]
-            data, offset = held.data[held.bounds[0] :] + lines.data, held.offset + held.bounds[0]
-            lines = Lines(data, bounds, lines.name, held.number, int(offset), lines.done)
+        lines = held.joined(lines) if held else lines
         widths = np.zeros(lines.size, np.int64)
         data_array = np.frombuffer(lines.data, np.uint8)
         count = _count_fields(
