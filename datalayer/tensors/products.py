@@ -65,7 +65,8 @@ def _problems(dtype: tf.DType, sizes: dict[str, int | None], multiple: int) -> I
         yield f"{dtype.name} is not a tensor-core dtype{caveat}: use float16 or bfloat16"
     for axis, size in sizes.items():
         if size is not None and size % multiple:
-            yield f"{axis} {size} is not a multiple of {multiple}: pad to {round_up(size, multiple)}"
+            padded = round_up(size, multiple)
+            yield f"{axis} {size} is not a multiple of {multiple}: pad to {padded}"
 
 
 def _size(factors: Factors) -> int | None:

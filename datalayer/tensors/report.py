@@ -1,4 +1,4 @@
-"""A check of a model's graph: every tensor's dtype and shape, and the products that will be slow."""
+"""A check of a model's graph: every tensor's dtype and shape, and its slow matrix products."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -113,7 +113,7 @@ def _products(graph: tf.Graph, multiple: int) -> tuple[Product, ...]:
 
 
 def _narrowest(specs: Any, multiple: int) -> Any:
-    """`specs` with each varying size set to `multiple`, which is all that a layer promises of it."""
+    """`specs` with each varying size set to `multiple`, which is all that a layer promises."""
     size = multiple if multiple > 1 else 3  # A size of 1 would broadcast.
 
     def narrow(spec: Any) -> Any:

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from datalayer import DataLayer
 from datalayer.tensors import infer_types
+from tests.pairs import random_pairs, write_pairs
 
 
 def half(*shape):
@@ -111,12 +112,13 @@ def test_a_keras_model_with_an_odd_vocabulary():
 
 
 @pytest.mark.parametrize(("multiple", "cut", "misses"), [(8, 0, 0), (8, 1, 1), (1, 0, 1)])
-def test_a_layer_stands_for_its_batches_whose_sizes_vary(small_shard, multiple, cut, misses):
+def test_a_layer_stands_for_its_batches_whose_sizes_vary(tmp_path, multiple, cut, misses):
     def attention(batch):
         vectors = tf.one_hot(batch["target"][:, cut:], 16, dtype=tf.float16)
         return tf.matmul(vectors, vectors, transpose_b=True)
 
-    report = infer_types(attention, DataLayer(small_shard, pad_to_multiple=multiple))
+    path = write_pairs(tmp_path / "pairs", random_pairs(20))
+    report = infer_types(attention, DataLayer(path, pad_to_multiple=multiple))
     assert report.outputs == half(None, None, None)
     assert len(report.misses) == misses
     assert ("rows varies with the batch" in report.summary()) == bool(misses)

@@ -1,0 +1,212 @@
+"""Gathers all that a preview shows."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from datalayer.base.errors import DataError
+from datalayer.batch.padding import Batch
+from datalayer.commands.preview.batches import Batching, measure, unknown_rates
+from datalayer.commands.preview.lengths import (
+    Lengths,
+    Ratio,
+    Spread,
+    bin_edges,
+    length_ratio,
+    spread,
+    unrelated_from,
+)
+from datalayer.commands.preview.sample import PLAIN, Layers, Sample, open_layers
+from datalayer.layer.layer import DataLayer
+from datalayer.layer.run import Counts
+from datalayer.layer.settings import DEFAULT_MAX_TOKENS
+from datalayer.plan.geometry import round_up
+from datalayer.sources.corpus import Corpus
+from datalayer.sources.mixture import Mixture
+
+_FEW_SHAPES = 32
+_PLOTTED_BATCHES = 6
+_MANY_UNKNOWN = 0.05
+_UNSHOWN_SETTINGS = ("epochs", "worker_id", "threads", "transform")
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One corpus: its size, how much of it was read, and what an epoch takes from it."""
+
+    name: str
+    examples: int
+    share_read: float
+    share: float
+    passes: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A way to batch, the options that choose it, and what it gives or why it cannot be used."""
+
+    name: str
+    options: dict[str, Any]
+    batching: Batching | None
+    refusal: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What `--json` prints. docs/preview.md describes the fields."""
+
+    estimated: bool
+    examples_read: int
+    refusal: str | None
+    warnings: list[str]
+    settings: dict[str, Any]
+    corpora: list[Part]
+    counts: dict[str, int]
+    lengths: dict[str, Spread]
+    unknown_rate: dict[str, float]
+    length_ratio: Ratio | None
+    batching: Batching
+    advice: list[Choice]
+    examples: list[dict[str, dict[str, Any]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plots:
+    """What only the page shows: the lengths of single examples, and the first batches."""
+
+    lengths: Lengths
+    batches: list[Batch]
+
+
+def survey(
+    corpus: Corpus, names: list[str], options: dict[str, Any], examples: int, full: bool
+) -> tuple[Survey, Plots]:
+    """Runs layers with `options` over `corpus`, whose parts are called `names`."""
+    with _counts_unlogged():
+        layers, refusal = _nearest_layers(corpus, options, full)
+        layer, lengths = layers.layer, layers.lengths()
+        plain = layer.replace(**PLAIN)
+        batching = measure(layer, layers.scale)
+        advice = [_choice(*way, layers, batching) for way in _ways(layer)]
+    edges, unknown = bin_edges(lengths), unknown_rates(plain)
+    found = Survey(
+        estimated=min(layers.shares) < 1,
+        examples_read=sum(part.counts.examples for part in layers.parts),
+        refusal=refusal,
+        warnings=list(_warnings(layers, names, unknown)),
+        settings={k: v for k, v in vars(layer.settings).items() if k not in _UNSHOWN_SETTINGS},
+        corpora=[
+            Part(name, round(part.counts.examples / read), read, draw.share, draw.passes)
+            for name, part, read, draw in zip(
+                names, layers.parts, layers.shares, layers.draws, strict=True
+            )
+        ],
+        counts=_counts(layers),
+        lengths={
+            name: spread(column, edges, 1 / min(layers.shares))
+            for name, column in zip(layer.names, lengths.T, strict=True)
+        },
+        unknown_rate=unknown,
+        length_ratio=length_ratio(lengths) if len(layer.names) == 2 else None,
+        batching=batching,
+        advice=advice,
+        examples=_examples(plain, examples),
+    )
+    return found, Plots(lengths, _first_batches(layer, _PLOTTED_BATCHES))
+
+
+@contextlib.contextmanager
+def _counts_unlogged() -> Iterator[None]:
+    """Each layer logs what it drops. A preview makes several, and gives those counts itself."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return record.module != "run"
+
+    logging.getLogger("datalayer").addFilter(is_news)
+    try:
+        yield
+    finally:
+        logging.getLogger("datalayer").removeFilter(is_news)
+
+
+def _nearest_layers(
+    corpus: Corpus, options: dict[str, Any], full: bool
+) -> tuple[Layers, str | None]:
+    """The layers, and None. If long examples are refused, layers without them, and the reason."""
+    parts = corpus.corpora if isinstance(corpus, Mixture) else [corpus]
+    samples = [Sample(part, full) for part in parts]
+    try:
+        return open_layers(corpus, samples, options), None
+    except DataError as refusal:
+        if not samples[0].is_read:  # The fault is in the files, whatever the settings.
+            raise
+        budget = options.get("max_tokens", None if "batch_size" in options else DEFAULT_MAX_TOKENS)
+        fitting = budget and budget - budget % options.get("pad_to_multiple", 8)
+        limit = min(filter(None, [fitting, options.get("max_length")]), default=None)
+        for overlong in ("drop", "truncate") if limit else ():
+            with contextlib.suppress(DataError):
+                nearest = options | {"max_length": limit, "overlong": overlong}
+                return open_layers(corpus, samples, nearest), str(refusal)
+        raise
+
+
+def _ways(layer: DataLayer) -> list[tuple[str, dict[str, Any]]]:
+    settings = layer.settings
+    packing: dict[str, Any] = {"pack": True}
+    if not settings.max_length or settings.max_length > settings.widest:
+        longest = round_up(int(layer.lengths().max()), settings.pad_to_multiple)
+        packing |= {"max_length": min(longest, settings.widest)}
+    few = {"max_shapes": settings.max_shapes or _FEW_SHAPES}
+    return [("plain", {}), ("few shapes", few), ("packed", packing)]
+
+
+def _choice(name: str, options: dict[str, Any], layers: Layers, known: Batching) -> Choice:
+    try:
+        layer = layers.layer.replace(**PLAIN | options)
+    except ValueError as error:
+        return Choice(name, options, None, str(error))
+    is_known = layer.settings == layers.layer.settings
+    return Choice(name, options, known if is_known else measure(layer, layers.scale))
+
+
+def _counts(layers: Layers) -> dict[str, int]:
+    whole = np.array([part.counts for part in layers.parts]).T / layers.shares
+    return dict(zip(Counts._fields, map(round, whole.sum(axis=1).tolist()), strict=True))
+
+
+def _warnings(layers: Layers, names: list[str], unknown: dict[str, float]) -> Iterator[str]:
+    for name, part in zip(names, layers.parts, strict=True):
+        start = unrelated_from(part.lengths()) if len(part.names) == 2 else None
+        if start is not None:
+            where = f"from about {start:.0%} of the way through" if start else "from the start of"
+            yield (
+                f"Source and target lengths are unrelated {where} {name}. If these are "
+                "translations, the pairs are misaligned."
+            )
+    for side, rate in unknown.items():
+        if rate > _MANY_UNKNOWN:
+            yield f"{rate:.1%} of {side} tokens are unknown. Check that the vocabulary suits them."
+
+
+def _first_batches(layer: DataLayer, count: int) -> list[Batch]:
+    with iter(layer.replace(num_workers=1)) as batches:
+        return list(itertools.islice(batches, count))
+
+
+def _examples(layer: DataLayer, count: int) -> list[dict[str, dict[str, Any]]]:
+    """Rows of the first batches, taken from each in turn so that their lengths differ."""
+    batches = _first_batches(layer, count)
+    rows = [(row, n) for n, b in enumerate(batches) for row in np.flatnonzero(b["index"] >= 0)]
+    examples = []
+    for row, number in sorted(rows)[:count]:
+        batch, example = batches[number], {}
+        for name, side in zip(layer.names, layer.sides, strict=True):
+            ids = batch[name][row, : batch[f"{name}_length"][row]].tolist()
+            example[name] = {"ids": ids, "text": side.tokenizer and side.tokenizer.decode(ids)}
+        examples.append(example)
+    return examples

@@ -1,0 +1,218 @@
+import collections
+import html.parser
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from datalayer import DataLayer, ParallelText, Vocabulary
+from datalayer.commands.main import main
+from datalayer.commands.preview.lengths import unrelated_from
+from datalayer.sources.converted import FileCorpus
+
+HOSTILE = "<script>alert(1)</script>\x1b[2J&amp;"
+SIZES = np.random.default_rng(0).integers(1, 40, 600).tolist()
+PAIR = ["train.en", "train.de", "--vocab=vocab.txt"]
+
+
+def write(name, lines):
+    Path(name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    """600 pairs and a blank one. With EOS a source has size + 1 ids, and a target one more."""
+    monkeypatch.chdir(tmp_path)
+    write("vocab.txt", ["<pad>", "</s>", "<unk>", "a", "b", HOSTILE])
+    write("train.en", [*("a " * size for size in SIZES), ""])
+    write("train.de", [*("b " * size + "strange" for size in SIZES), ""])
+
+
+@pytest.fixture
+def preview(capsys):
+    def run(*words, status=0):
+        assert main(["preview", *words]) == status
+        out, run.err = capsys.readouterr()
+        return json.loads(out) if "--json" in words else out
+
+    return run
+
+
+def test_the_figures_are_those_of_the_corpus(preview):
+    found = preview(*PAIR, "--max_length=32", "--json")
+    kept = [size for size in SIZES if size + 2 <= 32]
+    assert (found["estimated"], preview.err) == (False, "")
+    assert "of target tokens are unknown" in "".join(found["warnings"])
+    assert found["counts"] == {
+        "examples": 601,
+        "blank": 1,
+        "truncated": 0,
+        "split": 0,
+        "dropped": 600 - len(kept),
+        "kept": len(kept),
+    }
+    lengths = [1, *(size + 1 for size in SIZES)]
+    source = found["lengths"]["source"]
+    assert (source["tokens"], source["min"], source["max"]) == (sum(lengths), 1, max(lengths))
+    for item in source["histogram"]:
+        assert item["examples"] == sum(item["low"] <= n <= item["high"] for n in lengths)
+    assert sum(item["examples"] for item in source["histogram"]) == 601
+    assert found["unknown_rate"] == {"source": 0, "target": len(kept) / (sum(kept) + 2 * len(kept))}
+    assert 1 < found["length_ratio"]["median"] < 1.1
+    for example in found["examples"]:
+        size = len(example["source"]["ids"]) - 1
+        assert example["source"]["text"] == " ".join("a" * size)
+        assert example["target"]["ids"] == [*[4] * size, 2, 1]
+
+
+def test_the_batches_and_the_advice_are_what_layers_give(preview):
+    found = preview(*PAIR, "--max_tokens=256", "--num_workers=3", "--max_shapes=2", "--json")
+    corpus = ParallelText("train.en", "train.de", tokenizer=Vocabulary("vocab.txt"))
+    options = [choice["options"] for choice in found["advice"]]
+    assert options == [{}, {"max_shapes": 2}, {"pack": True, "max_length": 48}]
+    assert found["batching"] == found["advice"][1]["batching"]
+    for choice in found["advice"]:
+        layer, result = DataLayer(corpus, max_tokens=256, **choice["options"]), choice["batching"]
+        pairs = [np.hstack([batch["source"], batch["target"]]) for batch in layer]
+        assert result["padding"] == pytest.approx(np.mean(np.concatenate(pairs, axis=None) == 0))
+        used = [max(batch["source"].size, batch["target"].size) for batch in layer]
+        assert result["budget_use"] == pytest.approx(np.mean(used) / 256)
+        shapes = collections.Counter((*b["source"].shape, b["target"].shape[1]) for b in layer)
+        assert {tuple(item["shape"]): item["batches"] for item in result["shapes"]} == shapes
+        assert result["steps_per_worker"] == len(layer.replace(num_workers=3))
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """train.en and train.de stand for a hundredth of a corpus."""
+
+    def sample(corpus, *arguments):
+        return corpus.shards(*arguments), 0.01 if "train" in repr(corpus) else 1.0
+
+    monkeypatch.setattr(FileCorpus, "sample", sample)
+
+
+def test_a_sample_says_so_and_scales_its_counts(preview, sampled):
+    out = preview(*PAIR)
+    assert "sample of 601 examples" in out and "~60,100 examples: ~60,000 kept" in out
+    estimate, whole = preview(*PAIR, "--json"), preview(*PAIR, "--json", "--full")
+    assert (estimate["estimated"], whole["estimated"]) == (True, False)
+    assert estimate["lengths"]["target"]["tokens"] == 100 * whole["lengths"]["target"]["tokens"]
+    corpus = ParallelText(["train.en"], ["train.de"], tokenizer=Vocabulary("vocab.txt"))
+    places = sum(-(-(size + 2) // 8) * 8 for size in SIZES) * 100
+    assert len(DataLayer(corpus)) == whole["batching"]["batches"]
+    assert estimate["batching"]["batches"] == pytest.approx(places / 4096, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("flags", "shares", "passes"),
+    [
+        (["--weights=3,1", "--full"], [0.75, 0.25], [1.5, 0.5]),
+        (["--full"], [0.5, 0.5], [1, 1]),
+        (["--weights=3,1", "--mode=eval", "--full"], [0.5, 0.5], [1, 1]),
+        (["--temperature=2"], [10 / 11, 1 / 11], [10 / 11 * 1.01, 101 / 11]),
+    ],
+)
+def test_a_mixture_shows_shares_and_passes_of_the_whole(preview, sampled, flags, shares, passes):
+    write("small.en", ["a"] * 600)
+    write("small.de", ["b"] * 600)
+    words = [*PAIR, "+", "small.en", "small.de", *flags]
+    parts = preview(*words, "--json")["corpora"]
+    assert [part["share"] for part in parts] == pytest.approx(shares)
+    assert [part["passes"] for part in parts] == pytest.approx(passes)
+    assert f"{shares[1]:.1%}" in preview(*words).split("small.en small.de")[1].splitlines()[0]
+
+
+def test_lines_that_slip_are_noticed_and_sorted_ones_are_not(preview):
+    assert "misaligned" not in preview(*PAIR)
+    write("train.de", ["b " * size for size in [*SIZES[:300], 0, *SIZES[300:]]])
+    warning = preview(*PAIR, "--json")["warnings"][0]
+    assert "from about 50% of the way through train.en train.de" in warning
+    source = np.sort(np.random.default_rng(0).integers(10, 100, 20_000))
+    target = source + np.random.default_rng(1).integers(-8, 9, 20_000)
+    assert unrelated_from(np.column_stack([source, target])) is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason", "fate", "count"),
+    [
+        (["--max_tokens=20"], "cannot fit max_tokens=20", "dropped", sum(n > 14 for n in SIZES)),
+        (
+            ["--mode=eval", "--max_length=9"],
+            "over max_length",
+            "dropped",
+            sum(n > 7 for n in SIZES),
+        ),
+        (["--max_length=2"], "No example", "truncated", 600),
+    ],
+)
+def test_refused_settings_still_get_an_answer(preview, flags, reason, fate, count):
+    found = preview(*PAIR, *flags, "--json", status=1)
+    assert reason in found["refusal"] and reason in preview.err
+    assert found["counts"][fate] == count
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = collections.Counter(), set(), ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags[tag] += 1
+        self.attributes.update(name for name, _ in attrs)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_corpus_text_and_file_names_stay_text(preview):
+    write("<img>\x1b.txt", [HOSTILE])
+    out = preview("<img>\x1b.txt", "+", "<img>\x1b.txt", "--vocab=vocab.txt", "--html=page.html")
+    page, shown = Page("page.html"), HOSTILE.replace("\x1b", "\\x1b")
+    assert shown in out and shown in page.text and "\x1b" not in out + page.text
+    assert not {"script", "img", "link"} & set(page.tags) and not {"src", "href"} & page.attributes
+
+
+@pytest.mark.parametrize(
+    ("flags", "charts"),
+    [([], 2), (["--mode=infer"], 1), (["--pack", "--max_length=48"], 2), (["--batch_size=9"], 2)],
+)
+def test_the_page_plots_lengths_and_six_batches(preview, flags, charts):
+    preview(*PAIR, "--max_tokens=256", "--html=page.html", *flags)
+    assert Page("page.html").tags["svg"] == charts + 6
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "Name the files"),
+        (["missing-*"], "missing-*"),
+        ([*PAIR, "+"], "Name the files"),
+        ([*PAIR, "--weights=1"], "need corpora with a +"),
+        ([*PAIR, "+", *PAIR, "--weights=1,x"], "--weights takes numbers"),
+        ([*PAIR, "--max_tokens=0"], "max_tokens must be at least 1"),
+        (["--html", *PAIR], "ends in .html"),
+        (["train.en", "vocab.txt", "--vocab=vocab.txt"], "601"),
+    ],
+)
+def test_errors_are_messages(preview, words, message):
+    assert preview(*words, status=1) == ""
+    assert message in preview.err
+
+
+def test_the_script_runs_from_anywhere_without_tensorflow():
+    script = Path(__file__).parents[2] / "scripts" / "preview_dataset.py"
+    command = [sys.executable, "-X", "importtime", script, *PAIR]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "601 examples" in done.stdout
+    assert "numba" in done.stderr and "tensorflow" not in done.stderr
+
+
+def test_the_wmt_shard(preview, real_data):
+    folder = real_data / "wmt_tfrecord"
+    out = preview(str(folder), f"--vocab={folder}/mlperf.ende.subwords.vocab", "--max_length=256")
+    assert "8,941 examples: 8,935 kept" in out and "1,879" in out and " the " in out
