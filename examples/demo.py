@@ -3,11 +3,15 @@
 python -m examples.demo
 """
 
+import sys
 import tempfile
 from pathlib import Path
 
 import keras
 import numpy as np
+
+if not __package__:  # Run by its path, so the checkout is not importable yet.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from datalayer import DataLayer
 from datalayer.commands.main import main as datalayer_command

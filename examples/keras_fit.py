@@ -3,10 +3,15 @@
 python -m examples.keras_fit 'shards/train-*' --dev 'shards/dev-*' --checkpoints run
 """
 
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import keras
 import tensorflow as tf
+
+if not __package__:  # Run by its path, so the checkout is not importable yet.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from examples.options import make_layers, make_parser, parsed, vocab_size
 from examples.transformer import Transformer

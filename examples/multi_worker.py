@@ -10,11 +10,15 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+if not __package__:  # Run by its path, so the checkout is not importable yet.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from examples.loopback import confine_to_loopback
 from examples.options import make_parser, parsed
@@ -48,11 +52,12 @@ def launch(count: int, arguments: list[str]) -> int:
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
         cluster = {"worker": [f"127.0.0.1:{held.getsockname()[1]}" for held in sockets]}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the workers are stopped too.
     workers = []
     try:
         for index in range(count):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-            command = [sys.executable, "-m", "examples.multi_worker", *arguments]
+            command = [sys.executable, __file__, *arguments]
             workers.append(subprocess.Popen(command, env=os.environ | {"TF_CONFIG": config}))
             print(f"Worker {index} is process {workers[-1].pid}", flush=True)
         while None in (statuses := [worker.poll() for worker in workers]) and not any(statuses):

@@ -4,9 +4,14 @@ python -m examples.train 'shards/train-*' --dev 'shards/dev-*' --checkpoints run
 """
 
 import argparse
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import tensorflow as tf
+
+if not __package__:  # Run by its path, so the checkout is not importable yet.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from examples.options import make_layers, make_parser, parsed, vocab_size
 from examples.trainer import Trainer

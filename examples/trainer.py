@@ -22,8 +22,8 @@ class Trainer:
     def resume(self, layer: DataLayer, folder: Path) -> tf.train.CheckpointManager:
         """Restores the model, the optimizer and the layer's position, if `folder` has them."""
         checkpoint = tf.train.Checkpoint(
-            model=self.model,
-            optimizer=self.optimizer,
+            model=self.model.variables,  # A checkpoint does not find Keras layers kept in lists.
+            optimizer=self.optimizer.variables,
             data=layer.checkpoint(self.optimizer.iterations),
         )
         manager = tf.train.CheckpointManager(checkpoint, str(folder), max_to_keep=2)

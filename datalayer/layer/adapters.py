@@ -53,11 +53,13 @@ class Adapters:
 
     @property
     def start_id(self) -> int:
-        """What a decoder's input starts with: BOS if it is known, else EOS, else the pad id."""
-        side = self._layer.sides[-1]
-        return next(
-            id_ for id_ in (side.bos_id, side.eos_id, self._layer.pad_id) if id_ is not None
-        )
+        """What a decoder's input starts with: BOS if it is known, else EOS, else 1 (or 0).
+
+        It is never the pad id, which a model may mask. Most stored corpora have 1 for EOS.
+        """
+        side = self._layer.corpus.sides[-1]
+        choices = side.bos_id, side.eos_id, 1, 0
+        return next(id_ for id_ in choices if id_ not in (None, self._layer.pad_id)) or 0
 
     def for_fit(self, model: keras.Model, **options: Any) -> dict[str, Any]:
         """The arguments for `model.fit(**...)`: every batch of every epoch from the position on.

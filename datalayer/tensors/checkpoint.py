@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import tensorflow as tf
 
 if TYPE_CHECKING:
@@ -21,12 +22,29 @@ def position_checkpoint(layer: DataLayer, step: Any) -> tf.train.Checkpoint:
     return tf.train.Checkpoint(step=step, state=_State(layer, step))
 
 
-class _State(tf.train.experimental.PythonState):
+class _State(tf.__internal__.tracking.Trackable):
+    """Works out the state when the save runs.
+
+    A `PythonState` would be fixed as a `tf.function` is traced, or read too late by an
+    asynchronous save, and so disagree with the weights beside it.
+    """
+
     def __init__(self, layer: DataLayer, step: Any) -> None:
         self._layer, self._step = layer, step
 
-    def serialize(self) -> str:
-        return json.dumps(self._layer.state_dict(int(self._step.numpy())))
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        def dump(step: np.ndarray) -> str:
+            return json.dumps(self._layer.state_dict(int(step)))
 
-    def deserialize(self, string_value: str) -> None:
-        self._layer.load_state_dict(json.loads(string_value))
+        text = tf.numpy_function(dump, [tf.convert_to_tensor(self._step)], tf.string)
+        return {"json": tf.reshape(text, [])}
+
+    def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> tf.Operation | None:
+        def load(text: np.ndarray) -> None:
+            self._layer.load_state_dict(json.loads(np.asarray(text).item()))
+
+        return tf.numpy_function(load, [tensors["json"]], [])
+
+    def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
+        copy = object_map.setdefault(self, _State(self._layer, None))
+        copy._step = int(self._step.numpy())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import weakref
 from collections.abc import Callable, Mapping
@@ -89,12 +90,13 @@ def _select(x: Batch, model: keras.Model, main_input: str) -> Any:
 
 def warn_of_many_shapes(layer: DataLayer) -> None:
     """Logs, once for a layer, if its first steps would each be a compilation under XLA."""
-    if layer.shapes is not None or layer in _surveyed:
+    if layer in _surveyed:
         return
     _surveyed.add(layer)
-    shapes = set()
-    for _, batch in zip(range(_STEPS_TO_SURVEY), layer.replace(transform=None), strict=False):
-        shapes.add(tuple(batch[name].shape for name in layer.names))
+    shapes = layer.shapes or {
+        tuple(batch[name].shape for name in layer.names)
+        for batch in itertools.islice(layer.replace(transform=None), _STEPS_TO_SURVEY)
+    }
     if len(shapes) > _MANY_SHAPES:
         logging.getLogger("datalayer").warning(
             "The batches come in at least %d shapes. XLA, which Keras turns on for a GPU, compiles "

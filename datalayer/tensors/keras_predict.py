@@ -48,12 +48,8 @@ def predict_arguments(
 
     def output_shapes(widths: np.ndarray) -> list[tf.TensorShape]:
         with strategy.scope():
-            return [
-                output.shape
-                for output in keras.tree.flatten(
-                    model(*inputs(*tf.range(2, dtype=tf.int64), widths))
-                )
-            ]
+            outputs = model(*inputs(np.int64(0), np.int64(1), widths))
+        return [output.shape for output in keras.tree.flatten(outputs)]
 
     # Outputs for each token join into one array only if all batches are equally wide.
     widest = widths.max(axis=0)

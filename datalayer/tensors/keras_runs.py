@@ -48,7 +48,7 @@ def fit_arguments(
             raise ValueError(f"{name} must be a positive integer, not {steps!r}.")
     if backup_every and backup is None:
         raise ValueError("backup_every needs backup=<a folder>.")
-    count_replicas(layer, strategy_of(model))
+    _count_workers(layer, model)
     warn_of_many_shapes(layer)
 
     feed = _Feed(layer.replace(epochs=epochs), model, start_id)
@@ -76,10 +76,17 @@ def evaluate_arguments(
 ) -> dict[str, Any]:
     """See `DataLayer.for_evaluate`."""
     warn_of_many_shapes(layer)
-    layer = layer.replace()
-    count_replicas(layer, strategy_of(model))
+    layer = layer.replace(num_workers=1) if layer._tf_distributed else layer.replace()
+    _count_workers(layer, model)
     feed = _Feed(layer, model, start_id)
     return {"x": feed.dataset, "callbacks": [_Evaluation(feed), *callbacks]}
+
+
+def _count_workers(layer: DataLayer, model: keras.Model) -> None:
+    """Without a strategy, the layer keeps any workers that a launcher such as Horovod gave it."""
+    strategy = strategy_of(model)
+    if strategy.num_replicas_in_sync > 1 or layer._tf_distributed:
+        count_replicas(layer, strategy)
 
 
 class _Feed:

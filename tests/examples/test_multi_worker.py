@@ -8,7 +8,6 @@ import sys
 import time
 
 import pytest
-import tensorflow as tf
 
 from datalayer import DataLayer
 from examples.loopback import can_confine
@@ -65,8 +64,8 @@ def test_a_job_that_loses_a_worker_resumes_on_three_and_sees_every_example_once(
     assert steps[0] == steps[1] == steps[2]
     assert steps[0][0] == saved + 1
 
-    trainer = Trainer(Transformer(VOCAB_SIZE, start_id=0, width=8, depth=1))
-    restored = tf.train.Checkpoint(model=trainer.model).restore(tf.train.latest_checkpoint(run))
-    restored.assert_existing_objects_matched().expect_partial()
+    trainer = Trainer(Transformer(VOCAB_SIZE, start_id=1, width=8, depth=1))
+    trainer.resume(DataLayer(train, max_tokens=256, max_length=256), run)
+    assert trainer.optimizer.iterations == steps[0][-1]
     reported = float(re.search(r"loss per token: (\S+)", output)[1])
     assert trainer.evaluate(DataLayer(dev, mode="eval")) == pytest.approx(reported, rel=1e-5)

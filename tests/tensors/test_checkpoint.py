@@ -1,3 +1,5 @@
+import json
+
 import keras
 import pytest
 import tensorflow as tf
@@ -46,3 +48,61 @@ def test_other_settings_are_refused_on_restoring(shard, tmp_path):
 def test_a_step_that_cannot_follow_the_trainer_is_refused(shard):
     with pytest.raises(TypeError, match="must be a variable"):
         DataLayer(shard).checkpoint(3)
+
+
+def write_inside_a_function(make_checkpoint, path):
+    step = tf.Variable(0)
+    checkpoint = make_checkpoint(step)
+
+    @tf.function
+    def train_step():
+        step.assign_add(1)
+        checkpoint.write(path)
+
+    for _ in range(3):
+        train_step()
+
+
+def write_in_the_background(make_checkpoint, path):
+    step = tf.Variable(0)
+    checkpoint = make_checkpoint(step)
+    for _ in range(3):
+        step.assign_add(1)
+        checkpoint.write(path, tf.train.CheckpointOptions(enable_async=True))
+    step.assign_add(1)
+    checkpoint.sync()
+
+
+def write_in_a_session(make_checkpoint, path):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        step = tf.Variable(0)
+        checkpoint = make_checkpoint(step)
+        for count in range(1, 4):
+            session.run(step.assign(count))
+            checkpoint.write(path)
+
+
+@pytest.mark.parametrize(
+    "write", [write_inside_a_function, write_in_the_background, write_in_a_session]
+)
+def test_the_state_is_that_of_the_step_saved_beside_it(shard, tmp_path, write):
+    def checkpoint_of(layer, step):
+        return tf.train.Checkpoint(data=layer.checkpoint(step))
+
+    path = str(tmp_path / "run")
+    saved, eager, in_graph = (DataLayer(shard, max_tokens=512) for _ in range(3))
+    write(lambda step: checkpoint_of(saved, step), path)
+    step = tf.Variable(0)
+    checkpoint_of(eager, step).read(path).expect_partial()
+    with tf.Graph().as_default(), tf.compat.v1.Session():
+        checkpoint_of(in_graph, tf.Variable(0)).read(path).expect_partial().run_restore_ops()
+    assert step == eager.step == in_graph.step == 3
+    assert eager.state_dict(3) == saved.state_dict(3)
+
+
+def test_what_a_checkpoint_holds_is_pinned(shard, tmp_path):
+    layer = DataLayer(shard, max_tokens=512)
+    path = tf.train.Checkpoint(data=layer.checkpoint(tf.Variable(2))).write(str(tmp_path / "run"))
+    assert tf.train.load_variable(path, "data/step/.ATTRIBUTES/VARIABLE_VALUE") == 2
+    state = tf.train.load_variable(path, "data/state/.ATTRIBUTES/json")
+    assert json.loads(state) == layer.state_dict(2)

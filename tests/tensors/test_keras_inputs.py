@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from datalayer import DataLayer, TFRecords
+from datalayer import DataLayer, TFRecords, Vocabulary
 from tests.pairs import VOCAB_SIZE, mirrored, random_pairs, write_pairs
 
 PAIRS = random_pairs(70)
@@ -28,10 +28,17 @@ def test_the_labels_reach_the_model_only_shifted(tmp_path):
     x, y, weights = first_batch(layer, keras.Model())
     order = np.argsort(x["index"])[-2:]
     assert "target" not in x
-    assert x["decoder_input"][order].tolist() == [[9, 0, 7, 9], [9, 9, 9, 9]]
+    assert x["decoder_input"][order].tolist() == [[1, 0, 7, 9], [1, 9, 9, 9]]
     assert y[order].tolist() == [[0, 7, 1, 0], [1, 0, 0, 0]]
     assert weights[order].tolist() == [[1, 1, 1, 0], [1, 0, 0, 0]]
     assert (weights.shape, weights.sum()) == ((4, 4), 4)
+
+
+def test_the_start_id_is_never_the_pad_id(tmp_path):
+    shard = write_pairs(tmp_path / "one", [([5], [6])])
+    assert [DataLayer(shard, pad_id=pad_id).start_id for pad_id in (0, 1)] == [1, 0]
+    (tmp_path / "vocab").write_text("<pad>\n<unk>\n</s>\n<s>\na\nb\nc\n")
+    assert DataLayer(TFRecords(shard, tokenizer=Vocabulary(tmp_path / "vocab"))).start_id == 3
 
 
 def test_a_sequential_language_model_needs_no_glue(shard):

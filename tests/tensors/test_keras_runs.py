@@ -92,6 +92,13 @@ def test_fit_starts_from_the_position_and_takes_more_epochs(layer, capsys):
     assert f"{len(layer)}/{len(layer)} " in capsys.readouterr().out
 
 
+def test_a_rank_of_a_launcher_trains_on_its_own_share(layer):
+    layer = layer.replace(num_workers=2, worker_id=1)
+    model = Recorder()
+    fit(model, layer)
+    assert model.batches() == batches_of(layer)
+
+
 class Crash(Exception):
     pass
 
@@ -132,7 +139,7 @@ def test_a_stopped_run_is_saved_where_it_stopped(layer, tmp_path):
 
 def loss_per_token(model, pairs):
     scores = tf.nn.log_softmax(model.get_weights()[0]).numpy()
-    steps = [step for _, target in pairs for step in itertools.pairwise([0, *target])]
+    steps = [step for _, target in pairs for step in itertools.pairwise([1, *target])]
     return -np.mean([scores[before, after] for before, after in steps])
 
 
@@ -141,7 +148,7 @@ def test_evaluate_weighs_real_tokens_alone(layer, options):
     dev = layer.replace(mode="eval", epochs=1, **options)
     model = Recorder()
     model.embedding = keras.layers.Embedding(104, VOCAB_SIZE, embeddings_initializer="he_normal")
-    logs = model.evaluate(**dev.for_evaluate(model, start_id=0), verbose=0, return_dict=True)
+    logs = model.evaluate(**dev.for_evaluate(model), verbose=0, return_dict=True)
     assert logs["per_token"] == pytest.approx(loss_per_token(model, random_pairs(COUNT)), 1e-5)
 
 
