@@ -1,5 +1,6 @@
 """The staged feed: providers, input lanes on devices, a model, and sinks."""
 
+import functools
 import itertools
 import math
 import operator
@@ -20,6 +21,7 @@ from datalayer.tensors.inference import output_specs
 from datalayer.tensors.tile import ChunkStreams, Tensors, Tile, tile_spec
 
 Sink = Callable[[Descriptor, Any], object]
+_Loaded = tuple[Descriptor, str, Tensors]  # With the lane's device.
 
 _PROBE_SIZE = 64
 
@@ -121,9 +123,9 @@ class StagedFeed:
 
         Loading, computing and the sinks overlap. The sinks run in the caller's thread.
         """
-        self._function.get_concrete_function()
+        compute = functools.partial(self._compute, self._function.get_concrete_function())
         self._streams.failure = None
-        results = self._stage(self._compute, self._loaded())
+        results = self._stage(compute, self._loaded())
         try:
             for descriptor, outputs in results:
                 for sink in sinks if descriptor.index >= 0 else ():
@@ -170,7 +172,7 @@ class StagedFeed:
             self._running.add(stage)
         return stage
 
-    def _loaded(self) -> Prefetcher[tuple[Descriptor, str, Tensors]]:
+    def _loaded(self) -> Prefetcher[_Loaded]:
         for device in self.devices:
             if device not in self._placed:
                 self._placed[device] = _place(self._constants, device)
@@ -178,15 +180,15 @@ class StagedFeed:
             self._load, zip(self._tiles.descriptors(), itertools.cycle(self.devices))
         )
 
-    def _load(self, task: tuple[Descriptor, str]) -> tuple[Descriptor, str, Tensors]:
+    def _load(self, task: tuple[Descriptor, str]) -> _Loaded:
         descriptor, arrays = self._tiles.load(task[0])
         return descriptor, task[1], _place(arrays, task[1]) | self._placed[task[1]]
 
-    def _compute(self, loaded: tuple[Descriptor, str, Tensors]) -> tuple[Descriptor, Any]:
+    def _compute(self, function: Any, loaded: _Loaded) -> tuple[Descriptor, Any]:
         descriptor, device, tile = loaded
         try:
             with tf.device(device):
-                outputs = tf.nest.map_structure(np.array, self._function(tile))
+                outputs = tf.nest.map_structure(np.array, function(tile))
         except tf.errors.OpError as error:
             raise self._streams.failure or error from None
         size = sum(output.nbytes for output in tf.nest.flatten(outputs))

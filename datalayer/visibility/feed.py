@@ -15,7 +15,7 @@ from datalayer.visibility import model
 from datalayer.visibility.model import ARRAYS, CORR_TYPES, SOURCE_TYPES
 
 # Copies of a tile's inputs and outputs that the model holds at once, with four correlations.
-_WORKSPACE = 6
+_WORKSPACE = 8
 
 
 def visibility_feed(

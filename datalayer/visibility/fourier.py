@@ -15,7 +15,7 @@ Tensors = Sequence[tf.Tensor]
 Envelope = Callable[[tf.Tensor], tf.Tensor]
 
 # The most that a block of rows holds: rows x sources, and rows x channels.
-_BLOCK_TERMS, _BLOCK_SAMPLES = 2**16, 2**14
+_BLOCK_TERMS, _BLOCK_SAMPLES = 2**16, 2**15
 
 # cos(2πt) and sin(2πt)/t as polynomials in t², good to 2e-15 for |t| <= 1/2. XLA vectorises these,
 # whereas its float64 sine and cosine call the C library for each element.
@@ -51,8 +51,11 @@ def fourier_sum(envelope: Envelope | None) -> Callable[..., tf.Tensor]:
 
     def block(shared: Tensors, sliced: Tensors) -> tf.Tensor:
         (axes, *by_channel), (uvw,) = shared, sliced
-        path, x, y = (uvw @ axis for axis in tf.unstack(axes))
-        return tf.transpose(_map(channel, [path, x * x + y * y], by_channel), [1, 0, 2])
+        # A flagged row may have no coordinates. It gives NaN, but must not spoil the gradients.
+        known = tf.reduce_all(tf.math.is_finite(uvw), axis=1, keepdims=True)
+        path, x, y = (tf.where(known, uvw, np.float64(0)) @ axis for axis in tf.unstack(axes))
+        sums = tf.where(known, _map(channel, [path, x * x + y * y], by_channel), np.nan + 0j)
+        return tf.transpose(sums, [1, 0, 2])
 
     def total(
         uvw: tf.Tensor, axes: tf.Tensor, wavenumber: tf.Tensor, brightness: tf.Tensor
@@ -74,7 +77,7 @@ def fourier_sum(envelope: Envelope | None) -> Callable[..., tf.Tensor]:
 def _block_rows(rows: tf.Tensor, channels: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
     """A power of two, so that few shapes need compiling."""
     limits = [_BLOCK_TERMS // tf.maximum(sources, 1), _BLOCK_SAMPLES // channels, rows]
-    sizes = tf.constant([2**power for power in range(4, 15)])
+    sizes = tf.constant([2**power for power in range(4, 16)])
     return tf.reduce_max(tf.where(sizes <= tf.reduce_min(limits), sizes, sizes[0]))
 
 

@@ -1,7 +1,9 @@
 """The measurement equation, V = G_p (Σ B · envelope · K) G_q^H, and its χ²."""
 
+import collections
+import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -52,17 +54,26 @@ def predict(*, feeds: str = "linear", **arrays: Any) -> tf.Tensor:
     check_known(given, [n for n, array in ARRAYS.items() if "corr" not in array.dims], "an input")
     check_complete(given)
     inputs = {name: _as_tensor(value, ARRAYS[name].dtype) for name, value in given.items()}
-    infer_dims(ARRAYS, {name: tuple(tensor.shape) for name, tensor in inputs.items()})
-    parts = [sum_sources(kind, inputs, circular) for kind in SOURCE_TYPES if f"{kind}_lm" in inputs]
-    return apply_gains(parts, inputs)
+    sizes = infer_dims(ARRAYS, {name: tuple(tensor.shape) for name, tensor in inputs.items()})
+    vis = _prediction(frozenset(inputs))(inputs, circular)
+    return tf.ensure_shape(vis, [sizes.get("row"), sizes.get("chan"), 4])
 
 
-def chi_squared(model_vis: Any, observed_vis: Any, weight: Any = 1.0, flag: Any = False) -> Any:
-    """Σ weight · |model - observed|² over unflagged samples. Flagged ones may hold anything."""
-    flag = _as_tensor(flag, np.bool_)
-    residual = _as_tensor(model_vis, np.complex128) - _as_tensor(observed_vis, np.complex128)
-    residual = tf.where(flag, tf.zeros([], tf.complex128), residual)
-    weight = tf.where(flag, tf.zeros([], tf.float64), _as_tensor(weight, np.float64))
+@tf.autograph.experimental.do_not_convert
+def chi_squared(
+    model_vis: Any, observed_vis: Any, weight: Any = 1.0, flag: Any = False
+) -> tf.Tensor:
+    """Σ weight · |model - observed|² over unflagged samples. Flagged ones may hold anything.
+
+    Each argument is [row, chan, corr], or a scalar.
+    """
+    given = {"model_vis": model_vis, "observed_vis": observed_vis, "weight": weight, "flag": flag}
+    arrays = {"model_vis": ARRAYS["observed_vis"], **ARRAYS}
+    tensors = {name: _as_tensor(value, arrays[name].dtype) for name, value in given.items()}
+    infer_dims(arrays, {name: tuple(t.shape) for name, t in tensors.items() if t.shape.rank})
+    model_vis, observed_vis, weight, flag = tensors.values()
+    residual = tf.where(flag, np.complex128(0), model_vis - observed_vis)
+    weight = tf.where(flag, np.float64(0), weight)
     return tf.reduce_sum(weight * (tf.math.real(residual) ** 2 + tf.math.imag(residual) ** 2))
 
 
@@ -118,6 +129,20 @@ def check_complete(names: Collection[str]) -> None:
         raise ValueError(f"The model also needs {', '.join(missing)}.")
 
 
+@functools.cache
+def _prediction(names: frozenset[str]) -> Callable[..., tf.Tensor]:
+    """One graph for inputs of these names, whatever their sizes."""
+
+    def prediction(inputs: Mapping[str, tf.Tensor], circular: tf.Tensor) -> tf.Tensor:
+        kinds = [kind for kind in SOURCE_TYPES if f"{kind}_lm" in names]
+        return apply_gains([sum_sources(kind, inputs, circular) for kind in kinds], inputs)
+
+    any_size: dict[str, None] = collections.defaultdict(lambda: None)
+    specs = {n: tf.TensorSpec(ARRAYS[n].shape(any_size), ARRAYS[n].dtype) for n in sorted(names)}
+    signature = [specs, tf.TensorSpec([], tf.bool)]
+    return tf.function(prediction, input_signature=signature, autograph=False)
+
+
 @tf.function(
     input_signature=[tf.TensorSpec([None, None, 4], tf.complex128)] * 3,
     jit_compile=True,
@@ -130,8 +155,9 @@ def _sandwich(first: tf.Tensor, middle: tf.Tensor, second: tf.Tensor) -> tf.Tens
         return [left[i] * right[j] + left[i + 1] * right[j + 2] for i in (0, 2) for j in (0, 1)]
 
     # Failed solutions are stored as NaN. They must give NaN, but not spoil the other gradients.
-    failed = tf.reduce_any(~tf.math.is_finite(tf.math.real(first * second)), 2, keepdims=True)
-    first, second = (tf.where(failed, np.complex128(0), gains) for gains in (first, second))
+    probe = tf.math.real(first * middle * second)
+    failed = tf.reduce_any(~tf.math.is_finite(probe), axis=2, keepdims=True)
+    first, middle, second = (tf.where(failed, np.complex128(0), x) for x in (first, middle, second))
     a, b, c, d = tf.unstack(tf.math.conj(second), axis=2)
     left = product(tf.unstack(first, axis=2), tf.unstack(middle, axis=2))
     return tf.where(failed, np.complex128(np.nan), tf.stack(product(left, [a, c, b, d]), axis=2))

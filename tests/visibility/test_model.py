@@ -63,10 +63,10 @@ def test_gradients_agree_with_finite_differences(problem):
     random = np.random.default_rng(2)
     observed, weight = random.normal(size=(30, 3, 4)) + 1j, random.uniform(size=(30, 3, 4))
     flag = random.uniform(size=(30, 3, 4)) < 0.2
-    flag[problem["time_index"] == 4] = True
+    flag[23:] = True
     observed[flag] = weight[flag] = np.nan
-    inputs = {**problem, "gains": problem["gains"].copy()}
-    inputs["gains"][4] = np.nan
+    inputs = {**problem, "gains": problem["gains"].copy(), "uvw": problem["uvw"].copy()}
+    inputs["gains"][4] = inputs["uvw"][23] = np.nan
 
     def loss(**changed):
         return chi_squared(predict(**inputs | changed), observed, weight, flag)
@@ -75,7 +75,7 @@ def test_gradients_agree_with_finite_differences(problem):
     with tf.GradientTape() as tape:
         value = loss(**variables)
     vis = predict(**inputs).numpy()
-    assert np.isnan(vis[24:]).all()
+    assert np.isnan(vis[23:]).all()
     np.testing.assert_allclose(value, (weight * abs(vis - observed) ** 2)[~flag].sum())
     for name, gradient in tape.gradient(value, variables).items():
         size = 1e-5 if name.endswith(("stokes", "gains", "shape")) else 1e-7
@@ -92,6 +92,11 @@ def test_plain_python_values_keep_their_digits():
     np.testing.assert_allclose(
         vis[0, 0], np.exp(0.02j * np.pi) * np.array([2, 0, 0, 2]), atol=1e-12
     )
+
+
+def test_weights_by_row_are_not_broadcast_along_the_wrong_axis():
+    with pytest.raises(ValueError, match=r"weight has shape \[4, 4\]"):
+        chi_squared(np.ones((4, 4, 4)), np.zeros((4, 4, 4)), np.ones((4, 4)))
 
 
 def test_no_sources_give_zeros_and_no_rows_give_nothing(problem):
