@@ -13,6 +13,7 @@ from datalayer.base.cache import Cache, Entry, Facts, Job
 from datalayer.base.errors import DataError
 from datalayer.base.prefetch import Prefetcher
 from datalayer.base.progress import Advance, progress
+from datalayer.shards.framing import MAX_RECORD_BYTES
 from datalayer.shards.shard import Shard
 from datalayer.shards.writer import to_records
 from datalayer.sources.corpus import Side
@@ -106,6 +107,11 @@ class Converter:
             return columns, block.end
         lists = [self._ids(piece, side, column) for side, column in enumerate(columns)]
         data = to_records(dict(zip(piece.reader.features, lists, strict=True)))
+        if len(data) > MAX_RECORD_BYTES:
+            raise DataError(
+                f"{piece.name}: an example near {piece.reader.unit} {block.end.number} is over the "
+                f"limit of {MAX_RECORD_BYTES >> 20} MiB of ids. Split it."
+            )
         return Records(data.data, lists[0].size), block.end
 
     def _ids(self, piece: Piece, side: int, column: Column) -> Ids:

@@ -4,7 +4,6 @@ import contextlib
 import glob
 import os
 import re
-import stat
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -49,11 +48,12 @@ def find_files(files: Files) -> list[str]:
     """The files that paths, globs and directories name: each one's sorted, in the order given."""
     patterns = [files] if isinstance(files, str | os.PathLike) else list(files)
     found = []
-    for pattern in map(normalized, patterns):
-        names = _find_remote(pattern) if is_remote(pattern) else _find_local(pattern)
-        if names == [pattern] and len(patterns) == 1:
-            return names
+    for given in patterns:
+        pattern = normalized(given)
+        names = _find_remote(pattern) if is_remote(pattern) else _find_local(pattern, given)
         data = sorted(name for name in names if not _NOT_DATA.fullmatch(os.path.basename(name)))
+        if names == [pattern] and len(patterns) == 1:
+            data = names
         if not data and names != [pattern]:
             raise DataError(
                 f"No data files match {pattern}. Check the path. Hidden and marker files do not "
@@ -62,18 +62,20 @@ def find_files(files: Files) -> list[str]:
         found += data
     if not found:
         raise DataError("No data files were given. Pass a path, a glob, a directory or a list.")
+    for name in found:
+        if not (is_remote(name) or os.path.isfile(name)):
+            raise DataError(f"{name} is a pipe, a device or a broken link. Name a real file.")
     return found
 
 
-def _find_local(pattern: str) -> list[str]:
+def _find_local(pattern: str, given: Path) -> list[str]:
     if os.path.isdir(pattern):
         names = [os.path.join(pattern, name) for name in os.listdir(pattern)]
-    elif not os.path.exists(pattern):
-        names = glob.glob(pattern, recursive=True)
-    elif stat.S_ISREG(os.stat(pattern).st_mode):
-        return [pattern]
-    else:
-        raise DataError(f"{pattern} is a pipe or a device. Save the data in a file.")
+    elif os.path.exists(pattern):
+        names = [pattern]
+    else:  # As given, since the name of the working folder is no pattern.
+        relative = os.path.expanduser(os.fspath(given).removeprefix("file://"))
+        names = list(map(os.path.abspath, glob.glob(relative, recursive=True)))
     return [name for name in names if not os.path.isdir(name)]
 
 
@@ -107,7 +109,7 @@ def stamp(name: str) -> tuple[Any, ...]:
     versions = ("etag", "generation", "lastmodified", "last_modified", "mtime", "created")
     version = sorted(str(value) for key, value in facts.items() if key.lower() in versions)
     # A store that does not tell when a file changes gets no entry of the cache used twice.
-    return facts["size"] or 0, *(version or [os.urandom(8).hex()])
+    return facts["size"] or 0, *(version or ["", os.urandom(8).hex()])
 
 
 @contextlib.contextmanager

@@ -1,9 +1,9 @@
 """Cuts a corpus into pieces, each of which becomes one shard."""
 
-import collections
+import bisect
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,12 +14,13 @@ from datalayer.base.prefetch import Prefetcher
 from datalayer.base.progress import progress
 from datalayer.sources.files import is_remote, stamp
 from datalayer.sources.reader import Block, Mark, Reader
-from datalayer.sources.streams import CHUNK_BYTES
+from datalayer.sources.streams import chunk_bytes
 
 # Raise this when the same files would convert to other shards.
 _VERSION = 1
 _SMALLEST, _LARGEST = 8 << 20, 64 << 20
-_SAMPLE_BLOCKS = 32
+_SAMPLE_BYTES, _SAMPLE_BLOCKS = 16 << 20, 512
+_GOLDEN = 0.6180339887
 # A sample may pass over this many bytes to find where examples start.
 _SAMPLE_SURVEY_BYTES = 8 << 30
 
@@ -52,8 +53,8 @@ class Piece:
     def blocks(self) -> Iterator[Block]:
         yield from itertools.islice(self.reader.blocks(self.start, self.stop), self.limit)
         for name, before in zip(self.reader.files, self.stamps, strict=True):
-            # The size and date, which are the same from any machine that shares the file.
-            if stamp(name)[0] != before[0] or (not is_remote(name) and stamp(name)[1] != before[1]):
+            # The size and the date or version, which are the same from any machine.
+            if before[1] and stamp(name)[:2] != before[:2]:
                 raise DataError(f"{name} changed while it was read. Run again once it is finished.")
 
 
@@ -73,65 +74,64 @@ def split(
     wholes: Sequence[Piece], cache: Cache, threads: int, size: int | None = None
 ) -> list[Piece]:
     """The same examples in pieces of about `size` bytes, where the files allow it."""
-    sizes = [size or min(max(whole.size // 8, _SMALLEST), _LARGEST) for whole in wholes]
-    return list(itertools.chain.from_iterable(_split(wholes, sizes, cache, threads)))
+    places = []
+    for whole in wholes:
+        count = round(whole.size / (size or min(max(whole.size // 8, _SMALLEST), _LARGEST)))
+        # Counting on to the end finds files of unequal length before any is converted.
+        places.append([whole.size * n // count for n in range(1, count + 1)] if count > 1 else [])
+    found = _survey(wholes, places, cache, threads)
+    return [
+        piece
+        for whole, marks in zip(wholes, found, strict=True)
+        for piece in _between(whole, [Mark(), *marks[:-1]])
+    ]
 
 
 def spread(wholes: Sequence[Piece], cache: Cache, threads: int) -> list[Piece]:
-    """Short pieces at even distances through all the bytes."""
-    ends = np.cumsum([whole.size for whole in wholes])
-    count = int(np.clip(_SAMPLE_BLOCKS * CHUNK_BYTES * len(ends) // ends[-1], _SAMPLE_BLOCKS, 1024))
-    spots = (np.arange(count) + 0.5) * ends[-1] / count
-    hits = collections.Counter(np.searchsorted(ends, spots).tolist())
-    chosen = [wholes[number] for number in hits]
-    # A file with few spots gives its head. One with many is worth a pass to find its middle.
-    reach = min(1.0, _SAMPLE_SURVEY_BYTES / ends[-1])
-    sizes = [
-        whole.size if spots < 3 else int(whole.size * reach / spots) + 1
-        for whole, spots in zip(chosen, hits.values(), strict=True)
-    ]
-    parts = _split(chosen, sizes, cache, threads, most=list(hits.values()))
+    """Pieces of one block each, from all through the bytes; a stream gives its first blocks."""
+    bounds = np.cumsum([0, *(whole.size for whole in wholes)])
+    mean = int(bounds[-1]) // len(wholes) + 1
+    steps = np.arange(min(_SAMPLE_BYTES // min(mean, chunk_bytes(mean)), _SAMPLE_BLOCKS))
+    # Uneven steps keep the spots from falling on the same part of each of many equal files.
+    spots = (steps + (0.5 + steps * _GOLDEN) % 1) * bounds[-1] / len(steps)
+    files = np.searchsorted(bounds, spots, "right") - 1
+    inside = {file: spots[files == file] - bounds[file] for file in np.unique(files).tolist()}
+    reach = min(1.0, _SAMPLE_SURVEY_BYTES / sum(places[-1] + 1 for places in inside.values()))
+    chosen = [wholes[file] for file in inside]
+    places = [(reach * places).astype(int).tolist() for places in inside.values()]
     return [
-        dataclasses.replace(piece, limit=-(-spots // len(pieces)))
-        for pieces, spots in zip(parts, hits.values(), strict=True)
-        for piece in pieces
+        dataclasses.replace(piece, limit=marks.count(piece.start))
+        for whole, marks in zip(chosen, _survey(chosen, places, cache, threads), strict=True)
+        for piece in _between(whole, marks)
     ]
 
 
-def _split(
-    wholes: Sequence[Piece],
-    sizes: Sequence[int],
-    cache: Cache,
-    threads: int,
-    most: Sequence[int] | None = None,
-) -> list[list[Piece]]:
-    """Each whole as pieces of its size, and no more than `most` of them."""
-    large = [number for number, whole in enumerate(wholes) if whole.size > 1.5 * sizes[number]]
-    with progress("Counting", sum(wholes[number].size for number in large)) as advance:
-        jobs = [_survey(wholes[n], sizes[n], most[n] - 1 if most else None, advance) for n in large]
-        surveys = cache.get(jobs, threads)
-    parts = [[whole] for whole in wholes]
-    for number, survey in zip(large, surveys, strict=True):
-        cuts = [Mark(done, count, tuple(at)) for done, count, at in survey.facts["cuts"]]
-        parts[number] = [
-            dataclasses.replace(wholes[number], start=start, stop=stop)
-            for start, stop in zip([Mark(), *cuts], [*cuts, None], strict=True)
-        ]
-    return parts
+def _between(whole: Piece, marks: Sequence[Mark]) -> list[Piece]:
+    """The pieces that start at each of the marks."""
+    pairs = itertools.pairwise([*dict.fromkeys(marks), None])
+    return [dataclasses.replace(whole, start=start or Mark(), stop=stop) for start, stop in pairs]
 
 
-def _survey(whole: Piece, size: int, most: int | None, advance: Callable[[int], object]) -> Job:
-    """A job that passes over the files once, to find marks that are `size` bytes apart."""
+def _survey(
+    wholes: Sequence[Piece], places: Sequence[list[int]], cache: Cache, threads: int
+) -> list[list[Mark]]:
+    """For each whole, the last mark before each of its places, which are ascending byte counts."""
 
-    def cuts() -> Iterator[Mark]:
-        done = 0
-        for mark in whole.reader.marks() if whole.reader.seekable() else ():
-            advance(mark.done - done)
-            if mark.done // size > done // size and whole.size - mark.done > size // 2:
-                yield mark
-            done = mark.done
+    def job(whole: Piece, wanted: list[int]) -> Job:
+        def write(file: BinaryIO) -> Facts:
+            found, last = [], Mark()
+            for mark in whole.reader.marks() if whole.reader.seekable() else ():
+                advance(mark.done - last.done)
+                found += [last] * (bisect.bisect_left(wanted, mark.done) - len(found))
+                if len(found) == len(wanted):
+                    break
+                last = mark
+            return {"marks": found + [last] * (len(wanted) - len(found))}
 
-    def write(file: BinaryIO) -> Facts:
-        return {"cuts": list(itertools.islice(cuts(), most))}
+        return Job("marks", [whole.key, wanted], whole.name, write)
 
-    return Job("cuts", [whole.key, size, most], whole.name, write)
+    asked = [pair for pair in zip(wholes, places, strict=True) if pair[1]]
+    with progress("Counting", sum(wanted[-1] for _, wanted in asked)) as advance:
+        entries = iter(cache.get(list(itertools.starmap(job, asked)), threads))
+    stored = (next(entries).facts["marks"] if wanted else [] for wanted in places)
+    return [[Mark(done, number, tuple(at)) for done, number, at in marks] for marks in stored]

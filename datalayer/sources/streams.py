@@ -33,6 +33,20 @@ def compression_of(head: bytes) -> str | None:
     return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
 
 
+def check_expansion(stored: int, expanded: int) -> None:
+    """Refuses a decompression bomb."""
+    if expanded > max(_FREE_BYTES, MAX_RATIO * stored):
+        raise Broken(
+            f"the data expands more than {MAX_RATIO} times, which is over the limit. If it is "
+            "real, store it without compression"
+        )
+
+
+def chunk_bytes(file_bytes: int) -> int:
+    """Even a small file comes in several chunks, so that threads can share it."""
+    return min(max(file_bytes // 8 + 1, SMALL_CHUNK_BYTES), CHUNK_BYTES)
+
+
 def read_head(name: str) -> bytes:
     with opened(name) as file:
         return file.read(HEAD_BYTES)
@@ -58,8 +72,7 @@ class Stream:
     def __iter__(self) -> Iterator[bytes]:
         with opened(self._name) as file:
             compression = self._detect(file.read(HEAD_BYTES))
-            # Even a small file comes in several chunks, so that threads can share it.
-            size = min(max(file.seek(0, os.SEEK_END) // 8 + 1, SMALL_CHUNK_BYTES), CHUNK_BYTES)
+            size = chunk_bytes(file.seek(0, os.SEEK_END))
             file.seek(self.done)
             yield from (
                 self._expand(file, size, compression) if compression else self._copy(file, size)
@@ -77,11 +90,7 @@ class Stream:
             for part in self._members(file, compression):
                 parts.append(part)
                 expanded += len(part)
-                if expanded > max(_FREE_BYTES, MAX_RATIO * self.done):
-                    raise Broken(
-                        f"the file expands more than {MAX_RATIO} times, which is over the limit. "
-                        "If it is real data, decompress it first"
-                    )
+                check_expansion(self.done, expanded)
                 if expanded - given >= size:
                     yield b"".join(parts)
                     parts, given = [], expanded

@@ -1,6 +1,7 @@
 """What a tokenizer must offer, and what the built-in ones share."""
 
 import abc
+import array
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -121,7 +122,7 @@ def bulk_encoder(tokenizer: Tokenizer) -> Encoder:
         if len(lists) != len(strings):
             raise DataError(f"{name} gave {len(lists)} lists of ids for {len(strings)} texts.")
         try:
-            return Ids.of([ids.tolist() if hasattr(ids, "tolist") else ids for ids in lists])
+            return Ids.of([array.array("i", list(ids)) for ids in lists])
         except (OverflowError, TypeError, ValueError) as error:
             raise DataError(
                 f"{name} must give a list of int32 ids for each text: {error}"

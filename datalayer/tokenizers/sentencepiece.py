@@ -100,8 +100,7 @@ class SentencePiece(Builtin):
             self._model.serialized_model_proto()
         )
         rules, trainer = model.normalizer_spec, model.trainer_spec
-        spelt = (_NORMAL, _USER_DEFINED)
-        pieces = [piece.piece if piece.type in spelt else "" for piece in model.pieces]
+        pieces = [piece.piece for piece in model.pieces]
         spellings = "\0".join(pieces)
         if (
             trainer.treat_whitespace_as_suffix
@@ -117,4 +116,5 @@ class SentencePiece(Builtin):
         if trainer.model_type != trainer.UNIGRAM or len(spellings.encode()) > MAX_LETTERS:
             return self._encode_flat
         scores = np.float32([p.score if p.type == _NORMAL else 0 for p in model.pieces])
-        return WordEncoder(self._encode_flat, Margins([p.encode() for p in pieces], scores))
+        spelt = [p.piece.encode() * (p.type in (_NORMAL, _USER_DEFINED)) for p in model.pieces]
+        return WordEncoder(self._encode_flat, Margins(spelt, scores))

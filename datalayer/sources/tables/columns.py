@@ -1,6 +1,7 @@
 """What the table formats share: finding the wanted columns, and taking them from Arrow."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from datalayer.tokenizers.ragged import Ids, Texts
 
 Name = str | int
 Place = Callable[[int], str]
+
+_TEXT_TYPES = re.compile("(large_)?(string|binary)(_view)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +67,19 @@ def leaves(fields: Any, children: Callable[[Any], Any]) -> Iterator[tuple[str, .
         yield from ((name, *path) for path in paths)
 
 
+def array_at(batch: Any, path: Sequence[str]) -> Any:
+    """The array at `path` in an Arrow record batch, null wherever a struct above it is."""
+    array = batch.column(path[0])
+    for field in path[1:]:
+        array = array.flatten()[array.type.get_field_index(field)]
+    return array
+
+
 def from_arrow(batch: Any, path: Sequence[str], tokenized: bool, place: Place) -> Column:
     """The text or the ids at `path` in an Arrow record batch."""
     import pyarrow as pa
 
-    array, name = batch.column(path[0]), ".".join(path)
-    for field in path[1:]:
-        array = array.flatten()[array.type.get_field_index(field)]
+    array, name = array_at(batch, path), ".".join(path)
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if array.null_count:
@@ -78,7 +87,7 @@ def from_arrow(batch: Any, path: Sequence[str], tokenized: bool, place: Place) -
             f"{place(_first_null(array))}: {name!r} is missing or null. Remove the row, or give "
             'it a value: "" and [] are blank.'
         )
-    if "string" in str(array.type).partition("<")[0] or "binary" in str(array.type)[:12]:
+    if _TEXT_TYPES.fullmatch(str(array.type)):
         texts = _texts(array.cast(pa.large_binary()), name, place)
         if not tokenized:
             raise needs_tokenizer(place(0), name, texts.strings()[0])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import re
 from collections.abc import Iterator
 
@@ -25,6 +26,7 @@ _FAULTS = {
     _LONE_CR: "a CR stands outside quotes. Save the file with LF or CRLF line ends",
 }
 _IDS = re.compile(rb"\s*+\[?+(?:[\s,]*+-?[0-9]{1,30}+(?![0-9-]))*+\s*+\]?+\s*+")
+_QUOTED_AS_CSV = re.compile(r'(^|\t)"[^"\t]*+(""[^"\t]*+)++"(\t|$)')
 _NOT_DIGITS = bytes.maketrans(b"[],", b"   ")
 
 
@@ -45,6 +47,12 @@ class DelimitedReader(TableReader):
         if not any(line.strip() for line in head):
             return
         layout = find_layout(name, head, self.names, self.tsv, self.delimiter)
+        if not (layout.quoted or start.number) and any(map(_QUOTED_AS_CSV.search, head)):
+            logging.getLogger("datalayer").warning(
+                '%s has fields quoted as in CSV, but in TSV quotes are text. Pass format="csv" if '
+                "they are not meant to be.",
+                name,
+            )
         body = (
             lines.cut(min(max(layout.skip - lines.number, 0), lines.size))[1]
             for lines in read_lines(name, self.encoding, start, stop)
@@ -159,10 +167,13 @@ def _quoted_fields(lines: Lines, layout: Layout) -> list[Texts]:
 
     names = [str(column) for column in range(layout.width)]
     wanted = [names[column] for column in layout.columns]
-    view = memoryview(lines.data)[lines.bounds[0] : lines.bounds[-1]]
+    # A first line to skip keeps Arrow from taking a row's U+FEFF for a byte order mark.
+    view = b"-\n" + memoryview(lines.data)[lines.bounds[0] : lines.bounds[-1]]
     table = csv.read_csv(
         pa.BufferReader(view),
-        csv.ReadOptions(column_names=names, use_threads=False, block_size=len(view) + 1),
+        csv.ReadOptions(
+            column_names=names, skip_rows=1, use_threads=False, block_size=len(view) + 1
+        ),
         csv.ParseOptions(
             delimiter=layout.delimiter,
             newlines_in_values=True,

@@ -50,6 +50,8 @@ def find_layout(
         for mark in delimiters
     ]
     line, mark, fields = max(choices, key=lambda choice: _fit(names, *choice))
+    if "\r" in head[0] and not all(positions(column, fields) for column in names):
+        raise DataError(f"{name}, line 1: a CR ends a line. Save the file with LF or CRLF.")
     columns = tuple(position(column, fields, f"{name}, line {line + 1}") for column in names)
     if any(text.strip(_DELIMITERS + " ") for text in head[:line]):
         logging.getLogger("datalayer").info("%s: the header is on line %d.", name, line + 1)

@@ -61,9 +61,9 @@ class JsonReader(TableReader):
         except pa.ArrowInvalid as error:
             for line in rows:
                 _check(lines, line, layout)
-            raise DataError(
-                f"{lines.place(rows[0])} or soon after: {error}. Write the file again."
-            ) from error
+            cause, _, row = str(error).partition(" in row ")
+            line = rows[min(int(row), len(rows) - 1) if row.isdigit() else 0]
+            raise DataError(f"{lines.place(line)}: {cause}. Mend or remove the row.") from error
         (batch,) = table.combine_chunks().to_batches()
         return [
             from_arrow(batch, path, tokenized, lambda row: lines.place(rows[row]))
@@ -141,7 +141,7 @@ def _find(value: Any, path: Sequence[str]) -> Any:
 
 
 def _check(lines: Lines, line: int, layout: _Layout) -> None:
-    """Raises what is wrong with a line, if anything is. Arrow does not say which line it was."""
+    """Raises what is wrong with a line, if anything is. Arrow does not give the value."""
     row, place = _load(lines, line), lines.place(line)
     for path, text in layout:
         value, name = _find(row, path), ".".join(path)

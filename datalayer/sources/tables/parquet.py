@@ -9,8 +9,8 @@ from typing import Any
 from datalayer.base.errors import DataError
 from datalayer.sources.files import is_remote, opened
 from datalayer.sources.reader import Block, Column, Mark
-from datalayer.sources.streams import CHUNK_BYTES
-from datalayer.sources.tables.columns import TableReader, from_arrow, leaves, position
+from datalayer.sources.streams import CHUNK_BYTES, Broken, check_expansion, chunk_bytes
+from datalayer.sources.tables.columns import TableReader, array_at, from_arrow, leaves, position
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,28 +25,35 @@ class ParquetReader(TableReader):
             return iter(_group_marks(file.metadata)[1:])
 
     def blocks(self, start: Mark, stop: Mark | None) -> Iterator[Block]:
-        import pyarrow as pa
-
         with self._opened() as file:
-            fields = [(field.name, field.type) for field in file.schema_arrow]
-            paths = list(
-                leaves(fields, lambda t: pa.types.is_struct(t) and [(f.name, f.type) for f in t])
-            )
-            present = [".".join(path) for path in paths]
-            found = [position(name, present, self.files[0]) for name in self.names]
-            chosen, wanted = [paths[n] for n in found], [*{present[n]: None for n in found}]
-            marks = _group_marks(file.metadata)
+            paths, marks = self._paths(file.schema_arrow), _group_marks(file.metadata)
+        names = list(dict.fromkeys(map(".".join, paths)))
+        # Text stays in its dictionary until it is known to be of a sane size without it.
+        with self._opened(
+            metadata=file.metadata, read_dictionary=_stored_columns(file, names)
+        ) as file:
             for group in range(start.offsets[0], stop.offsets[0] if stop else len(marks) - 1):
                 before, after = marks[group : group + 2]
-                rows, number = after.number - before.number, before.number
-                size = CHUNK_BYTES * rows // (file.metadata.row_group(group).total_byte_size + 1)
-                for batch in file.iter_batches(min(size + 1, 8192), [group], wanted, False):
-                    parse = functools.partial(self._parse, batch, chosen, number)
-                    number += len(batch)
-                    done = (
-                        before.done + (after.done - before.done) * (number - before.number) // rows
-                    )
-                    yield Block(Mark(done, number), parse)
+                rows, stored, number = after.number - before.number, after.done - before.done, 0
+                try:
+                    for batch in _batches(file, group, names, paths):
+                        parse = functools.partial(self._parse, batch, paths, before.number + number)
+                        number += len(batch)
+                        done = before.done + stored * number // rows
+                        yield Block(Mark(done, before.number + number), parse)
+                except Broken as error:
+                    row = before.number + number + 1
+                    raise DataError(f"{self.files[0]}, row {row}: {error}.") from error
+
+    def _paths(self, schema: Any) -> list[tuple[str, ...]]:
+        import pyarrow as pa
+
+        def children(kind: Any) -> Any:
+            return pa.types.is_struct(kind) and [(field.name, field.type) for field in kind]
+
+        paths = list(leaves(children(pa.struct(schema)) or [], children))
+        present = [".".join(path) for path in paths]
+        return [paths[position(name, present, self.files[0])] for name in self.names]
 
     def _parse(self, batch: Any, paths: Sequence[tuple[str, ...]], before: int) -> list[Column]:
         def place(row: int) -> str:
@@ -56,7 +63,7 @@ class ParquetReader(TableReader):
         return [from_arrow(batch, path, tokenized, place) for path, tokenized in sides]
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self, **options: Any) -> Iterator[Any]:
         import pyarrow as pa
         from pyarrow import parquet
 
@@ -68,6 +75,7 @@ class ParquetReader(TableReader):
                     buffer_size=CHUNK_BYTES,
                     pre_buffer=False,
                     page_checksum_verification=True,
+                    **options,
                 )
             except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
                 if isinstance(error, OSError) and error.errno:
@@ -86,3 +94,32 @@ def _group_marks(metadata: Any) -> list[Mark]:
         size = sum(group.column(n).total_compressed_size for n in range(group.num_columns))
         marks.append(Mark(marks[-1].done + size, marks[-1].number + group.num_rows, (number + 1,)))
     return marks
+
+
+def _stored_columns(file: Any, names: Sequence[str]) -> list[int]:
+    """The numbers of the stored columns that hold the named ones."""
+    paths = (file.schema.column(number).path + "." for number in range(len(file.schema)))
+    return [n for n, path in enumerate(paths) if path.startswith(tuple(f"{s}." for s in names))]
+
+
+def _batches(
+    file: Any, group: int, names: list[str], paths: Sequence[tuple[str, ...]]
+) -> Iterator[Any]:
+    """A row group in batches of about a chunk, unless it is a decompression bomb."""
+    import pyarrow as pa
+    from pyarrow import compute
+
+    facts = file.metadata.row_group(group)
+    columns = [facts.column(number) for number in _stored_columns(file, names)]
+    stored = sum(column.total_compressed_size for column in columns)
+    size = sum(column.total_uncompressed_size + column.num_values for column in columns)
+    check_expansion(stored, size)
+    expanded = 0
+    rows = min(chunk_bytes(size) * facts.num_rows // (size + 1) + 1, 8192)
+    for batch in file.iter_batches(rows, [group], names, use_threads=False):
+        for array in (array_at(batch, path) for path in paths):
+            if pa.types.is_dictionary(array.type):
+                lengths = compute.binary_length(array.dictionary).take(array.indices)
+                expanded += compute.sum(lengths).as_py() or 0
+        check_expansion(stored, expanded)
+        yield batch
