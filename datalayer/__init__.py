@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from datalayer.sources.text import ParallelText as ParallelText
     from datalayer.sources.tfrecords import TFRecords as TFRecords
     from datalayer.staging.queue import PaddingQueue as PaddingQueue
+    from datalayer.staging.queue import QueueClosed as QueueClosed
+    from datalayer.staging.schema import Descriptor as Descriptor
+    from datalayer.staging.schema import Schema as Schema
+    from datalayer.tensors.feed import StagedFeed as StagedFeed
     from datalayer.tokenizers.protocol import Tokenizer as Tokenizer
     from datalayer.tokenizers.sentencepiece import SentencePiece as SentencePiece
     from datalayer.tokenizers.vocabulary import Vocabulary as Vocabulary
@@ -29,6 +33,10 @@ _HOMES = {
     "ParallelText": "sources.text",
     "SentencePiece": "tokenizers.sentencepiece",
     "TFRecords": "sources.tfrecords",
+    "QueueClosed": "staging.queue",
+    "Schema": "staging.schema",
+    "Descriptor": "staging.schema",
+    "StagedFeed": "tensors.feed",
     "Table": "sources.table",
     "Tokenizer": "tokenizers.protocol",
     "Vocabulary": "tokenizers.vocabulary",

@@ -81,6 +81,16 @@ def trailing_zeros(typing: Any, word: Any) -> Any:
 
 
 @_intrinsic
+def count_bits(typing: Any, word: Any) -> Any:
+    """The number of set bits."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.int64), emit
+
+
+@_intrinsic
 def bytes_at(typing: Any, address: Any, size: Any) -> Any:
     """Memory as an array. The caller keeps it mapped."""
 

@@ -83,7 +83,7 @@ class Chunk:
         for part, dtype in ((slice(-1), np.int32), (slice(-1, None), np.int64)):
             ends = rooms[:, part].cumsum()
             starts[:, part] = ends.reshape(len(sizes), -1) - rooms[:, part]
-            buffers.append(_aligned(ends[-1], dtype))
+            buffers.append(aligned_empty(ends[-1], dtype))
         return cls(fields, *buffers, shapes, starts, sizes, seeds)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -99,7 +99,8 @@ class Chunk:
             yield batch
 
 
-def _aligned(size: int, dtype: Any) -> NDArray[Any]:
+def aligned_empty(size: int, dtype: Any) -> NDArray[Any]:
+    """An array that TensorFlow can use without a copy."""
     room = np.empty(size + _ALIGNMENT, dtype)
     skip = -room.ctypes.data % _ALIGNMENT // room.itemsize
     return room[skip : skip + size]

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datalayer.base.jit import inline, kernel
-from datalayer.base.machine import Bytes, load32, top_bits, trailing_zeros
+from datalayer.base.machine import Bytes, count_bits, load32, top_bits, trailing_zeros
 
 
 @inline
@@ -44,14 +44,18 @@ def read_ids(
                 return -1, to
             ids[to] = value
             to += 1
-        after = at + 1
-        while ends and to < last:
-            word = load32(data, at)
-            last_byte = ~word & 0x80808080
-            word &= last_byte ^ (last_byte - 1)
-            word = (word & 0x007F007F) | ((word >> 1) & 0x3F803F80)
-            ids[np.uint64(to)] = (word & 0x3FFF) | ((word >> 2) & 0x0FFFC000)
-            to += 1
+            continue
+        # The four bytes at each number's start are copied first, so that decoding is vectorised.
+        after, count = at + 1, min(count_bits(ends), last - to)
+        for i in range(count):
+            ids[np.uint64(to + i)] = load32(data, at)
             at = after + trailing_zeros(ends)
             ends &= ends - 1
+        for i in range(count):
+            word = np.int64(np.uint32(ids[np.uint64(to + i)]))
+            last_bytes = ~word & 0x80808080
+            word &= last_bytes ^ (last_bytes - 1)
+            word = (word & 0x007F007F) | ((word >> 1) & 0x3F803F80)
+            ids[np.uint64(to + i)] = (word & 0x3FFF) | ((word >> 2) & 0x0FFFC000)
+        to += count
     return at, to
