@@ -45,7 +45,7 @@ def tokens(dataset: tf.data.Dataset) -> float:
 
 def main() -> None:
     with scratch() as folder:
-        layer = DataLayer(wmt_copies(folder / "wmt", 4), max_length=256)
+        layer = DataLayer(wmt_copies(folder / "wmt", 8), max_length=256)
         datasets = {
             name: layer.replace(transform=GraphTransform(function)).dataset()
             for name, function in {PEER: by_hand, "map_rows": by_map_rows}.items()

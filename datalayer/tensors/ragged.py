@@ -102,7 +102,8 @@ class Padder:
                 return self._pad_sequences(results, None)
             return self.grid.scatter(results)
         before = before if isinstance(before, Mapping) else {}
-        batch, counted = {}, {}
+        batch: dict[str, Any] = {}
+        counted: dict[str, tf.Tensor] = {}
         for key, value in results.items():
             was_sequence = f"{key}{_LENGTH}" in before
             if was_sequence or isinstance(value, tf.RaggedTensor):

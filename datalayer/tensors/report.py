@@ -88,8 +88,10 @@ def infer_types(function: Callable[..., Any], *inputs: Any, multiple: int = 8) -
 
 
 def _batch_spec(value: Any) -> Any:
-    dataset = value.dataset() if isinstance(value, DataLayer) else value
-    return dataset.element_spec if isinstance(dataset, tf.data.Dataset) else value
+    if isinstance(value, DataLayer):
+        specs = value.dataset().element_spec
+        return {key: tf.TensorSpec.from_spec(spec, name=key) for key, spec in specs.items()}
+    return value.element_spec if isinstance(value, tf.data.Dataset) else value
 
 
 def _operations(graph: tf.Graph, prefix: str = "") -> Iterator[tuple[str, tf.Operation]]:
@@ -112,16 +114,13 @@ def _products(graph: tf.Graph, multiple: int) -> tuple[Product, ...]:
     return tuple(product for product in found if product)
 
 
-def _narrowest(specs: Any, multiple: int) -> Any:
+def _narrowest(specs: dict[str, tf.TensorSpec], multiple: int) -> dict[str, tf.TensorSpec]:
     """`specs` with each varying size set to `multiple`, which is all that a layer promises."""
     size = multiple if multiple > 1 else 3  # A size of 1 would broadcast.
-
-    def narrow(spec: Any) -> Any:
-        if not isinstance(spec, tf.TensorSpec) or spec.shape.rank is None:
-            return spec
-        return tf.TensorSpec([size if n is None else n for n in spec.shape], spec.dtype)
-
-    narrowed = tf.nest.map_structure(narrow, specs)
+    narrowed = {
+        key: tf.TensorSpec([size if n is None else n for n in spec.shape], spec.dtype, spec.name)
+        for key, spec in specs.items()
+    }
     return specs if narrowed == specs else narrowed
 
 

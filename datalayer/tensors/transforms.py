@@ -42,13 +42,14 @@ class GraphTransform:
             for key, array in batch.items()
         }
         result = self._graph(specs)(dict(batch), tf.constant(seed, tf.int64))
-        return tf.nest.map_structure(lambda tensor: tensor.numpy(), result)
+        return {key: tensor.numpy() for key, tensor in result.items()}
 
     def apply(self, dataset: tf.data.Dataset, layer: "DataLayer") -> tf.data.Dataset:
         """Maps a dataset of (batch, seed) to transformed batches, in the same order."""
         with layer.layout.active():
-            graph = self._graph(dataset.element_spec[0])
-        return dataset.map(graph, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+            self._graph(dataset.element_spec[0])  # Explains a dtype clash, which `map` does not.
+            # Mapping that graph instead would cost a nested call, which tf.data runs more slowly.
+            return dataset.map(self._transform, layer.settings.threads, deterministic=True)
 
     def specs(self, specs: Specs) -> Specs:
         """The shape and dtype under each key of a result, given those of a batch."""
@@ -74,4 +75,10 @@ class GraphTransform:
         result = self.function(dict(batch), as_seed(seed))
         if not isinstance(result, Mapping):
             raise TypeError(f"A transform must return a dict, not {type(result).__name__}.")
+        for key, value in result.items():
+            if not isinstance(value, tf.Tensor) or value.shape.rank is None:
+                raise TypeError(
+                    f"A transform must return dense tensors of known rank, but {key!r} is "
+                    f"{value!r}. Give each tensor its own key, and a shape by tf.ensure_shape."
+                )
         return dict(result)

@@ -112,7 +112,7 @@ def test_a_sample_says_so_and_scales_its_counts(preview, sampled):
     [
         (["--weights=3,1", "--full"], [0.75, 0.25], [1.5, 0.5]),
         (["--full"], [0.5, 0.5], [1, 1]),
-        (["--weights=3,1", "--mode=eval", "--full"], [0.5, 0.5], [1, 1]),
+        (["--weights=3,1", "--mode=eval"], [0.5, 0.5], [1, 1]),
         (["--temperature=2"], [10 / 11, 1 / 11], [10 / 11 * 1.01, 101 / 11]),
     ],
 )
@@ -153,6 +153,18 @@ def test_refused_settings_still_get_an_answer(preview, flags, reason, fate, coun
     found = preview(*PAIR, *flags, "--json", status=1)
     assert reason in found["refusal"] and reason in preview.err
     assert found["counts"][fate] == count
+
+
+def test_padding_is_not_taken_for_unknown_tokens(preview):
+    found = preview("train.en", "--vocab=vocab.txt", "--pad_id=2", "--json")
+    assert found["unknown_rate"] == {"source": 0}
+
+
+def test_stored_ids_are_decoded_and_a_wrong_vocabulary_is_noticed(preview):
+    write("ids.jsonl", [json.dumps({"ids": [3, 4, 50, 1]})])
+    assert "3 4 50 1" in preview("ids.jsonl", "--source=ids")
+    out = preview("ids.jsonl", "--source=ids", "--vocab=vocab.txt")
+    assert "a b" in out and "past the vocabulary's 6 tokens" in out
 
 
 class Page(html.parser.HTMLParser):

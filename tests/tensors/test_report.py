@@ -120,5 +120,6 @@ def test_a_layer_stands_for_its_batches_whose_sizes_vary(tmp_path, multiple, cut
     path = write_pairs(tmp_path / "pairs", random_pairs(20))
     report = infer_types(attention, DataLayer(path, pad_to_multiple=multiple))
     assert report.outputs == half(None, None, None)
+    assert "target_length:0" in [tensor.name for tensor in report.tensors]
     assert len(report.misses) == misses
     assert ("rows varies with the batch" in report.summary()) == bool(misses)

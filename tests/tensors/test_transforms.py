@@ -106,6 +106,13 @@ def test_in_a_session_and_in_a_tf_function(layer):
     assert ids.tolist() == expected[0]["source"]
 
 
-def test_a_transform_must_return_a_dict(layer):
-    with pytest.raises(TypeError, match="must return a dict"):
-        layer.replace(transform=GraphTransform(lambda batch, seed: batch["source"])).dataset()
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda batch, seed: batch["source"], "must return a dict"),
+        (lambda batch, seed: {"all": batch}, "dense tensors of known rank, but 'all'"),
+    ],
+)
+def test_a_transform_must_return_a_dict_of_tensors(layer, function, message):
+    with pytest.raises(TypeError, match=message):
+        layer.replace(transform=GraphTransform(function)).dataset()

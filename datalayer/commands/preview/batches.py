@@ -65,6 +65,7 @@ def unknown_rates(layer: DataLayer) -> dict[str, float]:
     unknown, tokens = dict.fromkeys(ids, 0), dict.fromkeys(ids, 0)
     for batch in layer.replace(num_workers=1) if ids else ():
         for name, unk_id in ids.items():
-            unknown[name] += int(np.count_nonzero(batch[name] == unk_id))
+            if unk_id != layer.pad_id:  # No real token is the pad id.
+                unknown[name] += int(np.count_nonzero(batch[name] == unk_id))
             tokens[name] += int(batch[f"{name}_length"].sum())
     return {name: unknown[name] / max(tokens[name], 1) for name in ids}

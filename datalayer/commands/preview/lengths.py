@@ -68,16 +68,14 @@ def spread(lengths: Lengths, edges: list[int], scale: float) -> Spread:
     """Describes `lengths`, with counts multiplied by `scale`."""
     counts = np.bincount(np.searchsorted(edges, lengths), minlength=len(edges))
     lows = [min(1, int(lengths.min())), *(edge + 1 for edge in edges)]
-    quantiles = np.quantile(lengths, [0, 0.5, 0.95, 0.99, 1], method="inverted_cdf").tolist()
-    return Spread(
-        round(int(lengths.sum(dtype=np.int64)) * scale),
-        float(lengths.mean()),
-        *quantiles,
-        [
-            Bin(low, high, round(count * scale))
-            for low, high, count in zip(lows, edges, counts.tolist(), strict=False)
-        ],
-    )
+    quantiles = np.quantile(lengths, [0, 0.5, 0.95, 0.99, 1], method="inverted_cdf")
+    least, median, p95, p99, most = quantiles.tolist()
+    histogram = [
+        Bin(low, high, round(count * scale))
+        for low, high, count in zip(lows, edges, counts.tolist(), strict=False)
+    ]
+    tokens = round(int(lengths.sum(dtype=np.int64)) * scale)
+    return Spread(tokens, float(lengths.mean()), least, median, p95, p99, most, histogram)
 
 
 def length_ratio(lengths: Lengths) -> Ratio:
@@ -108,4 +106,4 @@ def _sides(lengths: Lengths) -> NDArray[np.float32]:
 
 
 def _correlation(sides: NDArray[np.float32]) -> float | None:
-    return float(np.corrcoef(sides)[0, 1]) if np.ptp(sides, axis=1).all() else None
+    return float(np.corrcoef(sides).flat[1]) if np.ptp(sides, axis=1).all() else None

@@ -13,7 +13,7 @@ from datalayer.shards.shard import Shard
 from datalayer.sources.corpus import Corpus, Side
 from datalayer.sources.mixture import Draw, Mixture
 
-PLAIN = {"pack": False, "max_shapes": None}
+PLAIN: dict[str, Any] = {"pack": False, "max_shapes": None}
 
 # Few examples fill batches worse than many do, so a sample is batched as if repeated to this size.
 _BATCHED_TOKENS, _MOST_REPEATS = 20_000_000, 8

@@ -139,6 +139,8 @@ def _nearest_layers(
 ) -> tuple[Layers, str | None]:
     """The layers, and None. If long examples are refused, layers without them, and the reason."""
     parts = corpus.corpora if isinstance(corpus, Mixture) else [corpus]
+    # Only training weighs a mixture's corpora, which samples of unequal shares would need.
+    full = full or (len(parts) > 1 and options.get("mode", "train") != "train")
     samples = [Sample(part, full) for part in parts]
     try:
         return open_layers(corpus, samples, options), None
@@ -188,9 +190,17 @@ def _warnings(layers: Layers, names: list[str], unknown: dict[str, float]) -> It
                 f"Source and target lengths are unrelated {where} {name}. If these are "
                 "translations, the pairs are misaligned."
             )
-    for side, rate in unknown.items():
+    layer = layers.layer
+    for name, side, needed in zip(layer.names, layer.sides, layer.vocab_sizes, strict=True):
+        covered = max(side.vocab_size or needed, layer.pad_id + 1)
+        if needed > round_up(covered, layer.settings.pad_to_multiple):
+            yield (
+                f"Some {name} ids are past the vocabulary's {side.vocab_size:,} tokens. Check that "
+                "it is the one that they were made with."
+            )
+    for name, rate in unknown.items():
         if rate > _MANY_UNKNOWN:
-            yield f"{rate:.1%} of {side} tokens are unknown. Check that the vocabulary suits them."
+            yield f"{rate:.1%} of {name} tokens are unknown. Check that the vocabulary suits them."
 
 
 def _first_batches(layer: DataLayer, count: int) -> list[Batch]:
