@@ -1,8 +1,9 @@
 """Packs a window's examples into rows, and the rows into batches.
 
 Each row takes the longest example that still fits, again and again. With two sides, examples wait
-in two sets of queues, by which side is longer, and the row draws from the set that brings its two
-sides back level. An empty side takes one place, which bounds the number of examples in a row.
+in two sets of queues, by which side is longer, and the row draws from the set that keeps its sides
+as far apart as those of the waiting examples are. So the longer side of the corpus ends its rows
+full. An empty side takes one place, which bounds the number of examples in a row.
 """
 
 import dataclasses
@@ -43,28 +44,31 @@ class Packer:
     def _rows(self, lengths: Lengths, key: int | None) -> Cut:
         queues = np.empty(len(lengths), np.int32)
         counts = np.zeros(2 * (self.row_length + 1), np.int64)
-        surplus = _enqueue(lengths, queues, counts)
+        totals = _enqueue(lengths, queues, counts)
         waiting, edges = sort_by_group(queues, counts, key)
         # Queues 0 and 1, of length 0, are always empty. The other empty ones point further down.
         below = np.arange(len(counts))
         below[2:] -= 2 * (counts[2:] == 0)
         order, bounds = queues, np.empty(len(lengths) + 1, np.int64)
         in_turn = lengths.take(waiting, axis=0)
-        rows = _pack(in_turn, waiting, edges[:-1].copy(), edges[1:], below, surplus, order, bounds)
+        rows = _pack(in_turn, waiting, edges[:-1].copy(), edges[1:], below, *totals, order, bounds)
         return Cut(order, bounds[: rows + 1])
 
 
 @kernel
-def _enqueue(lengths: Lengths, queues: Order, counts: Integers) -> int:
-    """Queue 2n + s is for examples whose longer side is s, of length n. Returns target - source."""
+def _enqueue(lengths: Lengths, queues: Order, counts: Integers) -> tuple[int, int]:
+    """Queue 2n + s is for examples whose longer side is s, of length n.
+
+    Returns the sums of target - source and of n.
+    """
     last = np.uint64(lengths.shape[1] - 1)
-    surplus = 0
+    surplus = tokens = 0
     for i in range(len(lengths)):
         source, target = lengths[i, 0], lengths[i, last]
         queue = queues[i] = 2 * max(source, target, 1) + (target >= source)
         counts[np.uint64(queue)] += 1
-        surplus += target - source
-    return surplus
+        surplus, tokens = surplus + target - source, tokens + (queue >> 1)
+    return surplus, tokens
 
 
 @inline
@@ -85,6 +89,7 @@ def _pack(
     tails: Integers,
     below: Integers,
     surplus: int,
+    tokens: int,
     order: Order,
     bounds: Integers,
 ) -> int:
@@ -95,10 +100,12 @@ def _pack(
         bounds[rows] = placed
         rows += 1
         source_room = target_room = row_length
+        # Twice a row's share of the surplus, which packs closer than once or three times does.
+        lead = 2 * surplus // (tokens // row_length + 1) + (surplus > 0)
         while True:
             best = 1
-            side = np.int64(target_room + (surplus > 0) > source_room)
-            for turn in range(2):
+            side = np.int64(target_room + lead > source_room)
+            for _ in range(2):
                 room = target_room if side else source_room
                 queue = _longest_waiting(below, 2 * room + side)
                 if queue > 1 and room > min(source_room, target_room):
@@ -121,6 +128,8 @@ def _pack(
                 below[queue] = best - 2
             source_room -= max(lengths[head, 0], 1)
             target_room -= max(lengths[head, last], 1)
+            surplus -= lengths[head, last] - lengths[head, 0]
+            tokens -= best >> 1
             order[np.uint64(placed)] = waiting[head]
             placed += 1
     bounds[rows] = placed

@@ -65,7 +65,7 @@ class Window:
 
 
 def later_seeds(seed: Integers | int, steps: Integers) -> Integers:
-    """Seeds that differ for different `steps`, and are below 2**31 so that any library takes them."""
+    """A different seed for each of `steps`, below 2**31 so that any library takes it."""
     return (seed + steps * _SEED_STRIDE) % 2**31
 
 
@@ -131,7 +131,7 @@ class Plan:
     def advance(
         self, start: Position, batches: int | None, epochs: int | None
     ) -> tuple[Position, int]:
-        """The position so many `batches` on, and how many that took: fewer if the run ends first."""
+        """The position so many `batches` on, and how many that took: fewer if the run ends."""
         tick, ahead = start.tick, start.batch + (2**200 if batches is None else batches)
         end = None if epochs is None else epochs * EPOCH
         passed = 0

@@ -5,7 +5,6 @@ A call into Python costs more than making a batch, so one call carries hundreds 
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -32,7 +31,11 @@ _SEED = "seed"
 
 
 def make_dataset(layer: DataLayer, workers: range | None = None) -> tf.data.Dataset:
-    """At each step, the batches of `workers` in turn: by default, that of the layer's own."""
+    """At each step, the batches of `workers` in turn: by default, that of the layer's own.
+
+    Each iterator starts from the position that the layer has by then. The number of workers stays
+    what it is now, even if the layer is later given to a strategy.
+    """
     workers = workers or range(layer.settings.worker_id, layer.settings.worker_id + 1)
     transform: Any = layer.settings.transform
     if transform is None:
@@ -56,9 +59,10 @@ def _decoded(layer: DataLayer, workers: range, seeds: bool) -> tf.data.Dataset:
     buffers = [0] * (len(fields) - 1) + [1]
     if seeds:
         specs[_SEED], buffers = ((), np.dtype(np.int64)), [*buffers, 2]
+    num_workers = layer.settings.num_workers
 
     def bundles() -> Iterator[Bundle]:
-        for chunk in read_chunks(copy.copy(layer), workers, _CHUNK_TOKENS):
+        for chunk in read_chunks(layer.replace(num_workers=num_workers), workers, _CHUNK_TOKENS):
             arrays, starts, sizes = [chunk.values, chunk.index], [chunk.starts], [chunk.sizes]
             if seeds:
                 arrays.append(chunk.seeds)
@@ -71,10 +75,10 @@ def _decoded(layer: DataLayer, workers: range, seeds: bool) -> tf.data.Dataset:
 
 def _transformed(layer: DataLayer, workers: range) -> tf.data.Dataset:
     """Batches from a NumPy transform are bundled again, with a buffer for each key."""
-    specs = layer.specs
+    specs, num_workers = layer.specs, layer.settings.num_workers
 
     def bundles() -> Iterator[Bundle]:
-        now = copy.copy(layer)
+        now = layer.replace(num_workers=num_workers)
         batches = read_batches(now, read_chunks(now, workers))
         for count in itertools.count(1):
             some: list[Batch] = []
