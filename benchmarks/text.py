@@ -200,7 +200,7 @@ def run_large(folder: Path) -> None:
             plain.write(block)
             packed.write(block)
     code = (
-        "import sys; from datalayer import *; "
+        "import sys; from datalayer import DataLayer, ParallelText, SentencePiece; "
         "DataLayer(ParallelText(sys.argv[1], None, SentencePiece(sys.argv[2]))).counts"
     )
     rows = []

@@ -52,7 +52,8 @@ def launch(count: int, arguments: list[str]) -> int:
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
         cluster = {"worker": [f"127.0.0.1:{held.getsockname()[1]}" for held in sockets]}
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the workers are stopped too.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
     workers = []
     try:
         for index in range(count):

@@ -20,7 +20,7 @@ def derive(*parts: int | str) -> int:
 
 @inline
 def _draw(key: int, number: int) -> int:
-    """32 bits from the `number`th output of SplitMix64."""
+    """The top 32 bits of the `number`th output of SplitMix64, whose last step is left out."""
     state = np.uint64(key) + np.uint64(number) * _GOLDEN
     state = (state ^ (state >> np.uint64(30))) * _MIXERS[0]
     state = (state ^ (state >> np.uint64(27))) * _MIXERS[1]

@@ -46,5 +46,9 @@ class _State(tf.__internal__.tracking.Trackable):
         return tf.numpy_function(load, [tensors["json"]], [])
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
-        copy = object_map.setdefault(self, _State(self._layer, None))
-        copy._step = int(self._step.numpy())
+        """An asynchronous save calls this eagerly at first, and then inside a `tf.function`."""
+        step = tf.convert_to_tensor(self._step)
+        if self not in object_map:
+            with tf.device("CPU:0"):
+                object_map[self] = _State(self._layer, tf.Variable(step, trainable=False))
+        object_map[self]._step.assign(step)

@@ -12,6 +12,8 @@ from datalayer.tensors.dataset import make_dataset
 if TYPE_CHECKING:
     from datalayer.layer.layer import DataLayer
 
+_POLLING = "experimental_enable_get_next_as_optional"
+
 
 def count_replicas(layer: DataLayer, strategy: tf.distribute.Strategy) -> None:
     """Gives the layer one worker for each replica, in place.
@@ -42,4 +44,10 @@ def distribute(
         first = context.input_pipeline_id * local
         return finish(make_dataset(layer, workers=range(first, first + local)))
 
-    return strategy.distribute_datasets_from_function(for_host)
+    # No replica runs dry before another, so the strategy need not poll them all at every step.
+    polling = getattr(strategy.extended, _POLLING, False)
+    setattr(strategy.extended, _POLLING, False)
+    try:
+        return strategy.distribute_datasets_from_function(for_host)
+    finally:
+        setattr(strategy.extended, _POLLING, polling)

@@ -78,11 +78,21 @@ class GraphInput:
                 self._by_graph.clear()
 
     def _next(self) -> Tensors:
-        pad_id = self._layer.pad_id
+        sides = self._iterator.get_next()
+        # One call costs less than its operations do when run eagerly, one by one.
+        count = _traced_lengths if tf.executing_eagerly() else _lengths
+        lengths = count(sides, self._layer.pad_id)
         return {
-            f"{name}_tensors": [ids, tf.math.count_nonzero(ids - pad_id, axis=1, dtype=tf.int32)]
-            for name, ids in zip(self._layer.names, self._iterator.get_next(), strict=True)
+            f"{name}_tensors": [ids, length]
+            for name, ids, length in zip(self._layer.names, sides, lengths, strict=True)
         }
+
+
+def _lengths(sides: tuple[tf.Tensor, ...], pad_id: int) -> list[tf.Tensor]:
+    return [tf.math.count_nonzero(ids - pad_id, axis=1, dtype=tf.int32) for ids in sides]
+
+
+_traced_lengths = tf.function(_lengths, reduce_retracing=True)
 
 
 class _EagerTensors(Tensors):

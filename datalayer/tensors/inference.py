@@ -39,7 +39,10 @@ def trace(function: Callable[..., Any], *inputs: Any) -> tf.types.experimental.C
     """
 
     def attempt() -> tf.types.experimental.ConcreteFunction:
-        return tf.function(function).get_concrete_function(*specs_of(inputs))
+        # A `tf.map_fn` that fails spoils its variable scope for all strategies, so it gets a copy.
+        scope = tf.compat.v1.get_variable_scope()
+        with tf.compat.v1.variable_scope(scope, auxiliary_name_scope=False):
+            return tf.function(function).get_concrete_function(*specs_of(inputs))
 
     try:
         return attempt()

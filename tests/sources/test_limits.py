@@ -21,7 +21,7 @@ from tests.sources.support import Letters, examples, write
 
 READ_EACH = """
 import sys
-from datalayer import *
+from datalayer import DataError, DataLayer, ParallelText, Table
 from tests.sources.support import Letters
 
 for path in sys.argv[1:]:

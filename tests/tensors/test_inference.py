@@ -52,6 +52,7 @@ def test_a_dtype_clash_names_the_op_and_its_inputs(function, message):
     with pytest.raises(TypeError, match=f"^Dtype clash in {message}"):
         output_specs(function, FLOATS, IDS)
     assert tf.debugging.is_traceback_filtering_enabled()
+    assert tf.compat.v1.get_variable_scope().caching_device is None
 
 
 def test_other_errors_are_left_as_they_are():
