@@ -29,7 +29,7 @@ def _compile(function: Callable[..., Any], inline: bool) -> Callable[..., Any]:
     # covers the kernels in reach also notices edits to those.
     in_reach = sorted(v.py_func.__qualname__ for v in function.__globals__.values() if is_jitted(v))
     files = function.__code__.co_filename, str(Path(__file__).with_name("machine.py"))
-    stamp = (list(map(_checksum, files)), in_reach, numba.config.BOUNDSCHECK)
+    stamp = (list(map(_checksum, files)), in_reach, vars(numba.config)["BOUNDSCHECK"])
     function.__qualname__ += f"_{zlib.crc32(repr(stamp).encode()):08x}"
     options: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
     options["no_cfunc_wrapper"] = True

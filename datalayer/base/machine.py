@@ -123,5 +123,5 @@ def top_bits(data: Bytes, at: int) -> int:
         return _top_bits(data, at)
     bits = -1
     for i in range(len(data) - at):
-        bits ^= np.int64(data[at + i] < 128) << i
+        bits ^= int(data[at + i] < 128) << i
     return bits

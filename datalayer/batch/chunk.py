@@ -84,7 +84,8 @@ class Chunk:
             ends = rooms[:, part].cumsum()
             starts[:, part] = ends.reshape(len(sizes), -1) - rooms[:, part]
             buffers.append(aligned_empty(ends[-1], dtype))
-        return cls(fields, *buffers, shapes, starts, sizes, seeds)
+        values, index = buffers
+        return cls(fields, values, index, shapes, starts, sizes, seeds)
 
     def __iter__(self) -> Iterator[Batch]:
         buffers = [self.values] * (len(self.fields) - 1) + [self.index]

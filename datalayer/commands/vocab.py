@@ -12,6 +12,7 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 from absl import flags as absl_flags
@@ -42,7 +43,7 @@ class _Untrained:
 
 
 def define_flags(flags: absl_flags.FlagValues) -> None:
-    shared = {"flag_values": flags}
+    shared: dict[str, Any] = {"flag_values": flags}
     absl_flags.DEFINE_string("output", None, "The model file, which must be new.", **shared)
     absl_flags.DEFINE_integer("size", 32000, "The number of ids.", lower_bound=5, **shared)
     absl_flags.DEFINE_enum("model_type", "bpe", ["bpe", "unigram"], "The algorithm.", **shared)

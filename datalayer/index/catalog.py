@@ -62,7 +62,8 @@ class Catalog:
         self.summaries = [combine(summaries[start:stop], sides) for start, stop in edges]
         self.summary = combine(self.summaries, sides)
         self.table = np.zeros((len(summaries), _FIRST_EXAMPLE + 1), np.int64)
-        self.table[:, :_FIRST_EXAMPLE].flat = [_addresses(index) for index in self.indexes]
+        for row, index in zip(self.table, self.indexes, strict=True):
+            row[:_FIRST_EXAMPLE] = _addresses(index)
         self.table[1:, _FIRST_EXAMPLE] = np.cumsum([part.examples for part in summaries[:-1]])
         self._columns = sides + bool(reading.piece)
         self._replaced: list[ShardIndex] = []

@@ -105,7 +105,7 @@ class DataLayer(Adapters):
         return True
 
     def __repr__(self) -> str:
-        defaults = {"mode": "train"} | DataLayer.__init__.__kwdefaults__
+        defaults = {"mode": "train", **(DataLayer.__init__.__kwdefaults__ or {})}
         given = [f", {n}={v!r}" for n, v in self._options.items() if v != defaults.get(n)]
         return f"DataLayer({self.corpus!r}{''.join(given)})"
 
@@ -135,7 +135,7 @@ class DataLayer(Adapters):
             raise ValueError(
                 f"Step {step} is past the end of the run, step {last}. For more, raise epochs."
             )
-        self._last = step, position
+        self._last: tuple[int, Position] = step, position
         epoch, tick = divmod(position.tick, EPOCH)
         place = {"step": step, "epoch": epoch, "tick": tick, "batch": position.batch}
         return make_state("DataLayer", place, self._run.identity)

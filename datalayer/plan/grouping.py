@@ -80,8 +80,9 @@ class Grouper:
         source, target = np.divmod(np.arange(len(pairs)), len(levels.widths))
         longer = np.maximum(source, target)
         path = np.lexsort([(source - target) * (-1) ** longer, -longer])
-        groups = np.argsort(path).astype(np.int32)
-        return cls(levels, groups, geometry.capacity(pairs[path]), spill=True)
+        return cls(
+            levels, np.argsort(path).astype(np.int32), geometry.capacity(pairs[path]), spill=True
+        )
 
     def count(self, lengths: Lengths, key: int | None) -> int:
         """How many batches `cut` makes."""

@@ -27,7 +27,7 @@ def _tables() -> np.ndarray:
 
 
 def _has_instruction() -> bool:
-    features = numba.config.CPU_FEATURES
+    features = vars(numba.config)["CPU_FEATURES"]
     features = binding.get_host_cpu_features().flatten() if features is None else features
     return platform.machine() == "x86_64" and "+sse4.2" in features.split(",")
 
@@ -51,7 +51,7 @@ def _instruction(typing: Any, word: Any) -> Any:
 def _of_word(word: int) -> int:
     """The CRC register after eight bytes, starting from zero."""
     if _HAS_INSTRUCTION:
-        return _instruction(word)
+        return _instruction(word)  # type: ignore[call-arg]
     crc = 0
     for byte in range(8):
         crc ^= _TABLES[7 - byte, (word >> 8 * byte) & 255]

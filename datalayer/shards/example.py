@@ -79,7 +79,7 @@ def find_features(
                 while i < key_end - key and not differences:
                     differences = keys[side, np.uint64(1 + i)] ^ data[np.uint64(key + i)]
                     i += 1
-                wanted |= np.int64(not differences) << side
+                wanted |= int(not differences) << side
         if not wanted:
             for i in range(key, key_end):
                 if data[i] > 127:

@@ -13,7 +13,7 @@ def read_varint(data: Bytes, at: int, stop: int) -> tuple[int, int]:
     value = shift = 0
     while at < stop and shift < 64:
         byte = np.int64(data[np.uint64(at)])
-        value |= (byte & 127) << shift
+        value |= int(byte & 127) << shift
         at += 1
         if byte < 128:
             return value, at

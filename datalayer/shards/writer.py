@@ -10,7 +10,8 @@ from datalayer.base.machine import Bytes
 from datalayer.shards.crc import masked_crc
 from datalayer.shards.framing import FOOTER_BYTES, HEADER_BYTES
 
-Int32s, Int64s = NDArray[np.int32], NDArray[np.int64]
+Int32s = NDArray[np.int32]
+Int64s = NDArray[np.int64]
 
 # The tags of length-delimited protobuf fields 1, 2 and 3.
 _FIRST, _SECOND, _INT64_LIST = 0x0A, 0x12, 0x1A
@@ -20,7 +21,7 @@ def to_records(features: Mapping[str, tuple[Int32s, Int64s]]) -> Bytes:
     """Framed Examples. A feature is its flat values and the offsets, from 0, of each example's."""
     keys = [np.frombuffer(name.encode(), np.uint8) for name in features]
     lists = [
-        (np.require(values, np.int32, "CW"), np.require(offsets, np.int64, "CW"))
+        (np.require(values, np.int32, ["C", "W"]), np.require(offsets, np.int64, ["C", "W"]))
         for values, offsets in features.values()
     ]
     sizes = np.empty((2, len(keys), len(lists[0][1]) - 1), np.int64)

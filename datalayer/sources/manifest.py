@@ -48,7 +48,7 @@ class Manifest:
                 feature: {fact: getattr(side, fact) for fact in _FACTS}
                 for feature, side in self.sides.items()
             },
-            "shards": self.shards and [vars(shard) for shard in self.shards],
+            "shards": None if self.shards is None else list(map(vars, self.shards)),
         }
         return json.dumps(contents, indent=1).encode() + b"\n"
 

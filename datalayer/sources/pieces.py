@@ -119,7 +119,8 @@ def _survey(
 
     def job(whole: Piece, wanted: list[int]) -> Job:
         def write(file: BinaryIO) -> Facts:
-            found, last = [], Mark()
+            found: list[Mark] = []
+            last = Mark()
             for mark in whole.reader.marks() if whole.reader.seekable() else ():
                 advance(mark.done - last.done)
                 found += [last] * (bisect.bisect_left(wanted, mark.done) - len(found))
@@ -133,5 +134,5 @@ def _survey(
     asked = [pair for pair in zip(wholes, places, strict=True) if pair[1]]
     with progress("Counting", sum(wanted[-1] for _, wanted in asked)) as advance:
         entries = iter(cache.get(list(itertools.starmap(job, asked)), threads))
-    stored = (next(entries).facts["marks"] if wanted else [] for wanted in places)
+    stored: list[list] = [next(entries).facts["marks"] if wanted else [] for wanted in places]
     return [[Mark(done, number, tuple(at)) for done, number, at in marks] for marks in stored]

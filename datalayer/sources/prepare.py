@@ -127,7 +127,7 @@ def _on_cluster(
             client.submit(functools.partial(_write_shard, *task), shared, pure=False): task[0].size
             for task in tasks
         }
-        shards = {}
+        shards: dict[str, Listed] = {}
         for future in distributed.as_completed(sizes, loop=client.loop):
             try:
                 shards.update([future.result()])

@@ -63,7 +63,8 @@ def _decoded(layer: DataLayer, workers: range, seeds: bool) -> tf.data.Dataset:
 
     def bundles() -> Iterator[Bundle]:
         for chunk in read_chunks(layer.replace(num_workers=num_workers), workers, _CHUNK_TOKENS):
-            arrays, starts, sizes = [chunk.values, chunk.index], [chunk.starts], [chunk.sizes]
+            arrays: list[np.ndarray] = [chunk.values, chunk.index]
+            starts, sizes = [chunk.starts], [chunk.sizes]
             if seeds:
                 arrays.append(chunk.seeds)
                 starts.append(np.arange(len(chunk.seeds)))

@@ -14,7 +14,8 @@ from datalayer.base.jit import inline, kernel
 from datalayer.base.machine import Bytes
 from datalayer.tokenizers.ragged import Ids, Offsets, offsets_of
 
-Floats, Int32s = NDArray[np.float32], NDArray[np.int32]
+Floats = NDArray[np.float32]
+Int32s = NDArray[np.int32]
 
 # Two ways of cutting may each be off at every piece. The bound is doubled again, to spare.
 _ERROR = 4 * 2.0**-24
@@ -47,7 +48,7 @@ class Margins:
 
 
 @inline
-def _child(nodes: Int32s, node: int, letter: int) -> tuple[int, int]:
+def _child(nodes: Int32s, node: int, letter: int) -> tuple[np.integer, np.int32]:
     """The slot that holds or would hold a node's child, and its key. The root is node -1."""
     key = np.int32((node + 1) << 8 | letter)
     slot = (key * 0x2545F4914F6CDD1D >> 32) & (len(nodes) - 1)

@@ -39,7 +39,7 @@ class Memo:
         """The numbers of all the words, where each text's end, and the words that are new."""
         # Eight more bytes let the kernel read any word eight at a time.
         data = np.frombuffer(texts.data + bytes(8), np.uint8)
-        starts, stops = np.require(texts.starts, None, "CW"), np.require(texts.stops, None, "CW")
+        starts, stops = (np.require(a, None, ["C", "W"]) for a in (texts.starts, texts.stops))
         size = int((stops - starts).sum())
         most, known = size // 2 + texts.size + 1, self.count
         self._bounds = _grown(self._bounds, known + most + 1)

@@ -64,7 +64,7 @@ class Ids(NamedTuple):
         sizes, starts = np.diff(self.offsets), self.offsets[rows].tolist()
         sizes[rows] = np.diff(others.offsets)
         resumes, bounds = [0, *self.offsets[rows + 1].tolist()], others.offsets.tolist()
-        parts = []
+        parts: list[np.ndarray] = []
         for n, start in enumerate(starts):
             parts += self.values[resumes[n] : start], others.values[bounds[n] : bounds[n + 1]]
         values = np.concatenate([*parts, self.values[resumes[-1] :]])

@@ -96,7 +96,7 @@ class SentencePiece(Builtin):
         from datalayer.tokenizers.margins import MAX_LETTERS, Margins
         from datalayer.tokenizers.words import WordEncoder
 
-        model: Any = sentencepiece_model_pb2.ModelProto.FromString(
+        model = sentencepiece_model_pb2.ModelProto.FromString(  # type: ignore[attr-defined]
             self._model.serialized_model_proto()
         )
         rules, trainer = model.normalizer_spec, model.trainer_spec
@@ -115,6 +115,6 @@ class SentencePiece(Builtin):
             return WordEncoder(self._encode_flat)
         if trainer.model_type != trainer.UNIGRAM or len(spellings.encode()) > MAX_LETTERS:
             return self._encode_flat
-        scores = np.float32([p.score if p.type == _NORMAL else 0 for p in model.pieces])
+        scores = np.array([p.score if p.type == _NORMAL else 0 for p in model.pieces], np.float32)
         spelt = [p.piece.encode() * (p.type in (_NORMAL, _USER_DEFINED)) for p in model.pieces]
         return WordEncoder(self._encode_flat, Margins(spelt, scores))

@@ -107,7 +107,7 @@ def _classify(data: Bytes, bounds: Offsets, kinds: Bytes) -> None:
         while at < stop:
             byte = data[at]
             at += 1
-            depth += np.int64(byte | 32 == _OPEN) - np.int64(byte | 32 == _CLOSE)
+            depth += int(byte | 32 == _OPEN) - int(byte | 32 == _CLOSE)
             if depth > MAX_NESTING:
                 kinds[line] = _TOO_DEEP
             if byte == _QUOTE:
