@@ -148,16 +148,14 @@ class PaddingQueue:
         """`batches` as a tf.data.Dataset. It takes a batch from the queue only when asked."""
         import tensorflow as tf
 
+        from datalayer.tensors.streams import stream_of_dicts
+
         if self.names is None:
             raise ValueError('The queue has had no example yet. Give it names, as ["source"].')
         spec = {name: tf.TensorSpec([None, None], tf.int32) for name in self.names}
         spec |= {f"{name}_length": tf.TensorSpec([None], tf.int32) for name in self.names}
         spec["index"] = tf.TensorSpec([None], tf.int64)
-        options = tf.data.Options()
-        options.autotune.enabled = False  # It reads ahead, and would take examples with it.
-        return tf.data.Dataset.from_generator(
-            lambda: self.batches(n, max_wait), output_signature=spec
-        ).with_options(options)
+        return stream_of_dicts(lambda: self.batches(n, max_wait), spec)
 
     def close(self) -> None:
         """Refuses further examples and wakes every waiter. Those queued can still be taken."""

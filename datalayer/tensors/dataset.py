@@ -16,7 +16,7 @@ from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from datalayer.batch.chunk import Specs, specs_of
 from datalayer.batch.padding import Batch
 from datalayer.layer.reading import read_batches, read_chunks
-from datalayer.tensors.streams import stream
+from datalayer.tensors.streams import plain, stream, untuned
 
 if TYPE_CHECKING:
     from datalayer.layer.layer import DataLayer
@@ -45,12 +45,10 @@ def make_dataset(layer: DataLayer, workers: range | None = None) -> tf.data.Data
         dataset = transform.apply(seeded, layer)
     else:
         dataset = _transformed(layer, workers)
-    # The layer reads ahead by itself, and the tuner's bookkeeping costs a third of the time.
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return _Batches(dataset.with_options(options))
+    return _Batches(untuned(dataset))
 
 
+@plain
 def _decoded(layer: DataLayer, workers: range, seeds: bool) -> tf.data.Dataset:
     """Chunks are bundles as they stand."""
     fields = layer._run.decoder.fields
@@ -74,6 +72,7 @@ def _decoded(layer: DataLayer, workers: range, seeds: bool) -> tf.data.Dataset:
     return _cut_up(bundles, specs, buffers)
 
 
+@plain
 def _transformed(layer: DataLayer, workers: range) -> tf.data.Dataset:
     """Batches from a NumPy transform are bundled again, with a buffer for each key."""
     specs, num_workers = layer.specs, layer.settings.num_workers
@@ -149,8 +148,7 @@ def _cut_up(
         return tf.data.experimental.from_variant(batches, element)
 
     table_spec = tf.TensorSpec([None, *row_spec.shape], tf.int64)
-    plain = tf.autograph.experimental.do_not_convert(batches_of)
-    return stream(bundles, [*signature, table_spec]).flat_map(plain)
+    return stream(bundles, [*signature, table_spec]).flat_map(batches_of)
 
 
 class _Batches(tf.data.Dataset):

@@ -18,6 +18,7 @@ from datalayer.staging.providers import Provider, Providers
 from datalayer.staging.schema import Descriptor, Schema, check_known
 from datalayer.staging.tiles import Tiles
 from datalayer.tensors.inference import output_specs
+from datalayer.tensors.streams import plain, stream_of_dicts
 from datalayer.tensors.tile import ChunkStreams, Tensors, Tile, tile_spec
 
 Sink = Callable[[Descriptor, Any], object]
@@ -138,6 +139,7 @@ class StagedFeed:
         """Tiles, as dicts of tensors, on each lane's device in turn."""
         return (tile for _, _, tile in self._loaded())
 
+    @plain
     def dataset(self) -> tf.data.Dataset:
         """The same tiles through tf.data, on the host. Each iterator starts at the position."""
 
@@ -148,10 +150,7 @@ class StagedFeed:
 
         varying, _ = tile_spec(self.schema, {})
         constants = tf.nest.map_structure(tf.convert_to_tensor, self._constants)
-        tiles = tf.data.Dataset.from_generator(generate, output_signature=varying)
-        options = tf.data.Options()
-        options.autotune.enabled = False  # It would read ahead, outside the budget.
-        return tiles.map(lambda tile: {**tile, **constants}).with_options(options)
+        return stream_of_dicts(generate, varying).map(lambda tile: {**tile, **constants})
 
     def build_graph(self) -> None:
         """Sets `iterator`, whose `initializer` a session runs, and `input_tensors`, a tile."""

@@ -47,7 +47,8 @@ class GraphInput:
         return self._iterator
 
     def tensors(self) -> Tensors:
-        if graph := self._prepare():
+        graph = self._prepare()
+        if graph:
             return self._by_graph[graph]
         self._latest = self._latest.successor(self._next)
         return self._latest

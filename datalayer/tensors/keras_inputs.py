@@ -85,7 +85,8 @@ def _select(x: Batch, model: keras.Model, main_input: str) -> Any:
     names = [tensor.name for tensor in model.inputs]
     if len(names) == 1 and names[0] not in x:
         names = [main_input]
-    return keras.tree.pack_sequence_as(model.input, [named(name) for name in names])
+    inputs = keras.tree.pack_sequence_as(model.input, [named(name) for name in names])
+    return keras.tree.lists_to_tuples(inputs)  # tf.data would stack a list into one tensor.
 
 
 def warn_of_many_shapes(layer: DataLayer) -> None:

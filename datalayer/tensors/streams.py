@@ -6,7 +6,7 @@ which slows everything else down, and it reports errors when the interpreter exi
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from datalayer.batch.chunk import aligned_empty
 
-_plain = tf.autograph.experimental.do_not_convert
+plain = tf.autograph.experimental.do_not_convert
 
 
 def stream(
@@ -38,15 +38,31 @@ def stream(
         arrays = next(running[ticket[0]], None)
         return end if arrays is None else (True, *arrays)
 
-    @_plain
+    @plain
     def follow(_: tf.Tensor) -> tf.data.Dataset:
         ticket = tf.numpy_function(begin, [], tf.int64)
         tickets = tf.data.Dataset.from_tensors(ticket).repeat()
-        items = tickets.map(_plain(lambda t: tuple(tf.numpy_function(advance, [t], dtypes))))
-        return items.take_while(_plain(lambda more, *arrays: tf.reshape(more, [])))
+        items = tickets.map(plain(lambda t: tuple(tf.numpy_function(advance, [t], dtypes))))
+        return items.take_while(plain(lambda more, *arrays: tf.reshape(more, [])))
 
-    @_plain
+    @plain
     def shaped(_: tf.Tensor, *arrays: tf.Tensor) -> tuple[tf.Tensor, ...]:
         return tuple(map(tf.ensure_shape, arrays, [spec.shape for spec in specs]))
 
     return tf.data.Dataset.range(1).flat_map(follow).map(shaped)
+
+
+@plain
+def stream_of_dicts(
+    start: Callable[[], Iterator[Mapping[str, Any]]], specs: Mapping[str, Any]
+) -> tf.data.Dataset:
+    """Dicts of arrays, nested as `specs` is, each drawn only when it is asked for."""
+    arrays = stream(lambda: map(tf.nest.flatten, start()), tf.nest.flatten(specs))
+    return untuned(arrays.map(lambda *values: tf.nest.pack_sequence_as(specs, values)))
+
+
+def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Turns off the tuner, which reads ahead unasked, and whose bookkeeping is slow."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)

@@ -126,7 +126,8 @@ class Tile(Mapping[str, Any]):
             return function({**self._tensors, **self._overridden(chunk)})
 
         first = apply(self._first_chunks[dim])
-        if streams is None or (count := streams.tiles.chunk_count(dim)) == 1:
+        count = streams.tiles.chunk_count(dim) if streams else 1
+        if streams is None or count == 1:
             return first
         ticket = streams.open(dim, self._tensors)
 

@@ -69,6 +69,16 @@ def test_functional_models_get_their_inputs_by_name(shard):
         layer.for_evaluate(keras.Model([source, misspelt], [source + 0, misspelt + 0]))
 
 
+def test_a_list_of_inputs_may_differ_in_width(tmp_path):
+    layer = DataLayer(write_pairs(tmp_path / "wide", [([5] * 20, [7, 1])] * 9), max_tokens=192)
+    source, decoder = ids_input("source"), ids_input("decoder_input")
+    widest = keras.ops.max(source, axis=1, keepdims=True)
+    model = keras.Model([source, decoder], keras.layers.Embedding(VOCAB_SIZE, 8)(decoder + widest))
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.fit(**layer.for_fit(model), verbose=0)
+    assert model.optimizer.iterations == 2
+
+
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_predict_gives_one_row_for_each_example_in_input_order(tmp_path, logical_cpus, replicas):
     pairs = [*PAIRS[:30], ([], []), ([3] * 200, [1]), *PAIRS[30:]]
