@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import resource
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -40,6 +42,30 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
+def run_parts(*parts: Callable[[Path], None]) -> None:
+    """Runs those that the command line names, or else all, each in a scratch folder."""
+    logging.getLogger("datalayer").setLevel(logging.ERROR)
+    by_name = {part.__name__: part for part in parts}
+    for name in sys.argv[1:] or by_name:
+        if name not in by_name:
+            sys.exit(f"The parts are {', '.join(by_name)}.")
+        with scratch() as folder:
+            by_name[name](folder)
+
+
+def peak_private_megabytes(command: list[str]) -> float:
+    """Runs a command, and returns the most anonymous memory that it held."""
+    peak = 0
+    with subprocess.Popen(command) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max(peak, int((status.partition("RssAnon:")[2] or "0").split()[0]))
+            time.sleep(0.02)
+    if process.returncode:
+        sys.exit(f"{command} failed.")
+    return peak / 1000
+
+
 def empty_cache() -> None:
     """Empties the cache that `scratch` set up."""
     shutil.rmtree(os.environ["DATALAYER_CACHE"], ignore_errors=True)
@@ -48,6 +74,10 @@ def empty_cache() -> None:
 def wmt_copies(folder: Path, copies: int) -> list[str]:
     """Separate copies of the WMT shard, so that none shares memory with another."""
     shard = max((real_data() / "wmt_tfrecord").iterdir(), key=lambda path: path.stat().st_size)
+    return copies_of(shard, folder, copies)
+
+
+def copies_of(shard: str | Path, folder: Path, copies: int) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     return [str(shutil.copyfile(shard, folder / f"train-{n:05}")) for n in range(copies)]
 

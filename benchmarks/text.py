@@ -13,9 +13,7 @@ import gzip
 import io
 import json
 import random
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -26,7 +24,16 @@ from isal import igzip
 from pyarrow import parquet
 
 import datalayer
-from benchmarks.harness import empty_cache, print_race, print_table, race, real_data, scratch, timed
+from benchmarks.harness import (
+    empty_cache,
+    peak_private_megabytes,
+    print_race,
+    print_table,
+    race,
+    real_data,
+    run_parts,
+    timed,
+)
 from datalayer.base.prefetch import usable_cores
 from datalayer.sources.corpus import Corpus
 from datalayer.sources.prepare import prepare
@@ -67,7 +74,7 @@ def train(folder: Path, pairs: Pairs, model_type: str) -> Path:
     return folder / "text.model"
 
 
-def epoch(corpus: Corpus, cold: bool = True) -> int:
+def read_epoch(corpus: Corpus, cold: bool = True) -> int:
     if cold:
         empty_cache()
     layer = datalayer.DataLayer(corpus, max_tokens=4096)
@@ -103,7 +110,7 @@ def against_peers(folder: Path, pairs: Pairs, model_type: str) -> list[str]:
     model = sentencepiece.SentencePieceProcessor(model_file=str(path))
     tokenizer, lines = datalayer.SentencePiece(path), [line for pair in pairs for line in pair]
     entrants: dict[str, Callable[[], float]] = {
-        "ours": lambda: epoch(datalayer.ParallelText(*paths, tokenizer)),
+        "ours": lambda: read_epoch(datalayer.ParallelText(*paths, tokenizer)),
         "encode": lambda: sum(
             map(len, model.encode(lines, add_eos=True, num_threads=usable_cores()))
         ),
@@ -116,7 +123,7 @@ def against_peers(folder: Path, pairs: Pairs, model_type: str) -> list[str]:
     return [*cells, *(f"{ours.rate / peer.rate:.2f}x" for peer in peers)]
 
 
-def run_epoch(folder: Path) -> None:
+def epoch(folder: Path) -> None:
     unspaced = read_pairs("text_ntrex/*zho*", "text_ntrex/*tha*")
     texts = {
         "English, German, 4 MB": read_pairs("text_ende/src-*", "text_ende/tgt-*"),
@@ -135,7 +142,7 @@ def run_epoch(folder: Path) -> None:
     )
 
 
-def run_formats(folder: Path) -> None:
+def formats(folder: Path) -> None:
     import tensorflow as tf
 
     pairs = read_pairs("text_ende/src-*", "text_ende/tgt-*")
@@ -169,27 +176,16 @@ def run_formats(folder: Path) -> None:
         "TFRecords of ids": lambda: datalayer.TFRecords(folder / "ids"),
     }
     for title, cold in ("From an empty cache", True), ("Second run", False):
-        entrants = {name: lambda m=make, c=cold: epoch(m(), c) for name, make in corpora.items()}
+        entrants = {
+            name: lambda m=make, c=cold: read_epoch(m(), c) for name, make in corpora.items()
+        }
         for work in entrants.values():
             work()
         print(title, end="\n\n")
         print_race(race(entrants, rounds=5), "text" if cold else "TFRecords of ids")
 
 
-def peak_private_megabytes(command: list[str]) -> float:
-    """Runs a command, and returns the most anonymous memory that it held."""
-    peak = 0
-    with subprocess.Popen(command) as process:
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max(peak, int((status.partition("RssAnon:")[2] or "0").split()[0]))
-            time.sleep(0.02)
-    if process.returncode:
-        sys.exit(f"{command} failed.")
-    return peak / 1000
-
-
-def run_large(folder: Path) -> None:
+def large(folder: Path) -> None:
     """Real lines, each with a word of its own, so that the memo of words keeps filling."""
     pairs = read_pairs("text_ende/src-*", "text_ende/tgt-*")
     model, lines = train(folder, pairs, "bpe"), [line for pair in pairs for line in pair]
@@ -214,12 +210,5 @@ def run_large(folder: Path) -> None:
     print_table(["2 GB", "Wall s", "CPU s", "Cores", "Private MB"], rows)
 
 
-def main() -> None:
-    runs = {"epoch": run_epoch, "formats": run_formats, "large": run_large}
-    for name in sys.argv[1:] or ["epoch", "formats"]:
-        with scratch() as folder:
-            runs[name](folder)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(epoch, formats, large)

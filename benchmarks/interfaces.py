@@ -1,0 +1,139 @@
+"""Every interface beside tf.data: python -m benchmarks.interfaces [headline | matrix]
+
+headline  100 copies of the WMT shard, through each interface.
+matrix    Small and large inputs, short sentences and long documents, in each way of batching.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+from benchmarks import consumers, tf_data
+from benchmarks.consumers import Epoch, drain
+from benchmarks.harness import (
+    Timing,
+    copies_of,
+    empty_cache,
+    print_table,
+    race,
+    real_data,
+    run_parts,
+    wmt_copies,
+)
+from datalayer import DataLayer, SentencePiece, Table, TFRecords
+from datalayer.shards.writer import to_records
+from datalayer.sources.prepare import prepare
+
+
+def measure(epochs: Mapping[str, Epoch], tokens: int, rounds: int) -> list[Timing]:
+    """Each reads an epoch of so many tokens, once to warm up and then against the clock."""
+
+    def counted(epoch: Epoch) -> int:
+        epoch()
+        return tokens
+
+    drain(map(counted, epochs.values()))
+    entrants = {name: functools.partial(counted, epoch) for name, epoch in epochs.items()}
+    return list(race(entrants, rounds).values())
+
+
+def first_run(make: Callable[[], DataLayer]) -> None:
+    empty_cache()
+    drain(make())
+
+
+def tokens_of(layer: DataLayer, files: list[str]) -> int:
+    tokens = int(consumers.in_a_function(layer)())
+    if tokens != int(consumers.in_a_function(tf_data.vectorised(files))()):
+        sys.exit("datalayer and tf.data disagree on the number of tokens.")
+    return tokens
+
+
+def headline(folder: Path) -> None:
+    files = wmt_copies(folder / "wmt", 100)
+    make = functools.partial(DataLayer, files, max_tokens=4096, max_length=tf_data.MAX_LENGTH)
+    layer, peer = make(), tf_data.vectorised(files)
+    tokens, fastest = tokens_of(layer, files), consumers.in_a_function(peer)
+    pairs = {
+        "NumPy, index ready": (lambda: drain(make()), fastest),
+        "NumPy, first run with indexing": (lambda: first_run(make), fastest),
+        "`dataset()` inside `tf.function`": (consumers.in_a_function(layer), fastest),
+        "`dataset()` from a Python loop": map(consumers.from_python, (layer, peer)),
+        "`build_graph()` in a session": map(
+            consumers.in_a_session, (make, lambda: tf_data.vectorised(files))
+        ),
+        "`distribute()`, 2 replicas": map(consumers.distributed, (layer, peer)),
+        "Keras `fit`": map(consumers.keras_fit, (layer, peer)),
+    }
+    rows = []
+    for name, (ours, theirs) in pairs.items():
+        a, b = measure({"ours": ours, "theirs": theirs}, tokens, 5)
+        speeds = f"{a.rate / 1e6:.0f}", f"{b.rate / 1e6:.1f}", f"{a.rate / b.rate:.1f}x"
+        rows.append([name, *speeds, f"{a.cpu:.2f}", f"{b.cpu:.2f}"])
+    print_table(["Interface", "datalayer", "tf.data", "Ratio", "CPU s", "tf.data CPU s"], rows)
+
+
+def short_sentences(folder: Path) -> str:
+    """Restaurant descriptions."""
+    tokenizer = SentencePiece(real_data() / "vocab/t5_small.model")
+    prepare(Table(real_data() / "tables/e2e_devset.csv", "mr", "ref", tokenizer), folder, threads=1)
+    return TFRecords(folder).files[0]
+
+
+def long_documents(folder: Path) -> str:
+    """Web pages, each as both sides."""
+    tokenizer = SentencePiece(real_data() / "vocab/t5_small.model")
+    layer = DataLayer(
+        Table(real_data() / "tables/c4.parquet", "text", None, tokenizer), "eval", 2**16
+    )
+    pages = [ids[ids > 0] for batch in layer for ids in batch["source"] if ids.any()] * 10
+    column = np.concatenate(pages), np.cumsum([0, *map(len, pages)])
+    (folder / "pages").write_bytes(to_records({"inputs": column, "targets": column}))
+    return str(folder / "pages")
+
+
+def matrix_row(files: list[str], max_tokens: int, max_length: int) -> list[str]:
+    make = functools.partial(DataLayer, files, max_tokens=max_tokens, max_length=max_length)
+    with mock.patch.object(tf_data, "MAX_LENGTH", max_length):
+        tokens, peer = tokens_of(make(), files), tf_data.vectorised(files, max_tokens)
+    ways = {"rows": {"batch_size": 32}, "shapes": {"max_shapes": 16}, "pack": {"pack": True}}
+    epochs = {
+        "tf.data": consumers.in_a_function(peer),
+        "cold": lambda: first_run(make),
+        "warm": lambda: drain(make()),
+        **{name: lambda way=way: drain(make(**way)) for name, way in ways.items()},
+        "function": consumers.in_a_function(make()),
+        "python": consumers.from_python(make()),
+        "tf.data from Python": consumers.from_python(peer),
+    }
+    theirs, *ours, python, their_python = measure(epochs, tokens, 3)
+    ratios = [*(timing.rate / theirs.rate for timing in ours), python.rate / their_python.rate]
+    return [f"{tokens / 1e6:.1f}", f"{theirs.rate / 1e6:.1f}", *(f"{r:.1f}x" for r in ratios)]
+
+
+def matrix(folder: Path) -> None:
+    short, long = short_sentences(folder / "e2e"), long_documents(folder)
+    inputs = {
+        "WMT, 1 shard": (wmt_copies(folder / "a", 1), 4096, 256),
+        "WMT, 32 shards": (wmt_copies(folder / "b", 32), 4096, 256),
+        "WMT, 32 shards, 32,768 tokens": (wmt_copies(folder / "c", 32), 32768, 256),
+        "Short sentences, 1 shard": (copies_of(short, folder / "d", 1), 2048, 128),
+        "Short sentences, 64 shards": (copies_of(short, folder / "e", 64), 2048, 128),
+        "Long documents, 1 shard": (copies_of(long, folder / "f", 1), 16384, 2048),
+        "Long documents, 32 shards": (copies_of(long, folder / "g", 32), 16384, 2048),
+    }
+    ways = "Cold", "Warm", "32 rows", "16 shapes", "Packed", "`tf.function`", "Python loop"
+    print_table(
+        ["Input", "Million tokens", "tf.data", *ways],
+        [[name, *matrix_row(*arguments)] for name, arguments in inputs.items()],
+    )
+
+
+if __name__ == "__main__":
+    tf.get_logger().setLevel("ERROR")
+    run_parts(headline, matrix)
