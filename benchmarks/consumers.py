@@ -100,7 +100,8 @@ def keras_fit(feed: Feed) -> Epoch:
     model = keras.Model(inputs, inputs[1] + mean)
     model.compile(keras.optimizers.SGD(0.0), lambda y, output: output, steps_per_execution=32)
     if isinstance(feed, DataLayer):
-        return lambda: model.fit(**feed.for_fit(model), verbose=0)
+        arguments = feed.for_fit(model)
+        return lambda: model.fit(**arguments, verbose=0)
 
     def for_keras(*row: tf.Tensor) -> tuple[Any, ...]:
         batch = dict(zip(KEYS, row, strict=True))

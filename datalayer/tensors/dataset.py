@@ -132,7 +132,7 @@ def _cut_up(
             batch[key] = array if ranks[n] == 1 else tf.reshape(array, parts[2 * keys + n])
         return batch
 
-    def batches_of(*bundle: tf.Tensor) -> tf.data.Dataset:
+    def batches_of(_: tf.Tensor, bundle: Sequence[tf.Tensor]) -> tf.data.Dataset:
         # `Dataset.map` sends even such small ops to a thread pool, which doubles their cost.
         rows = tf.data.Dataset.from_tensor_slices(bundle[-1])
         outputs = tf.nest.flatten(element)

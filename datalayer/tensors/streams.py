@@ -20,36 +20,34 @@ plain = tf.autograph.experimental.do_not_convert
 def stream(
     start: Callable[[], Iterator[Sequence[np.ndarray]]], specs: Sequence[tf.TensorSpec]
 ) -> tf.data.Dataset:
-    """Tuples of arrays. Each of the dataset's iterators calls `start`, and drops what it gave."""
-    running: dict[int, Iterator[Sequence[np.ndarray]]] = {}
-    numbers = itertools.count()
-    dtypes = [tf.bool, *(spec.dtype for spec in specs)]
-    end = False, *(np.empty([0] * spec.shape.rank, spec.dtype.as_numpy_dtype) for spec in specs)
+    """Pairs of True and some arrays. Each iterator calls `start`, and drops what that gave.
 
-    def begin() -> np.ndarray:
-        # TensorFlow keeps an aligned array alive for as long as it uses the tensor made from it.
-        ticket = aligned_empty(1, np.int64)
-        ticket[0] = number = next(numbers)
-        running[number] = start()
-        weakref.finalize(ticket.base, running.pop, number)
-        return ticket
+    Every function in a dataset adds some milliseconds to making an iterator, so it has only two.
+    """
+    running: dict[int, tuple[weakref.ref[np.ndarray], Iterator[Sequence[np.ndarray]]]] = {}
+    numbers = itertools.count(1)
+    dtypes = [tf.int64, tf.bool, *(spec.dtype for spec in specs)]
+    end = False, *(np.zeros([n or 0 for n in s.shape], s.dtype.as_numpy_dtype) for s in specs)
 
     def advance(ticket: np.ndarray) -> tuple[Any, ...]:
-        arrays = next(running[ticket[0]], None)
-        return end if arrays is None else (True, *arrays)
+        if not (number := int(ticket[0])):
+            # TensorFlow keeps an aligned array alive for as long as it uses the tensor made of it.
+            ticket = aligned_empty(1, np.int64)
+            ticket[0] = number = next(numbers)
+            running[number] = weakref.ref(ticket, lambda _: running.pop(number)), start()
+        held, items = running[number]
+        arrays = next(items, None)
+        return held(), *(end if arrays is None else (True, *arrays))
 
     @plain
-    def follow(_: tf.Tensor) -> tf.data.Dataset:
-        ticket = tf.numpy_function(begin, [], tf.int64)
-        tickets = tf.data.Dataset.from_tensors(ticket).repeat()
-        items = tickets.map(plain(lambda t: tuple(tf.numpy_function(advance, [t], dtypes))))
-        return items.take_while(plain(lambda more, *arrays: tf.reshape(more, [])))
+    def step(ticket: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        results = tf.numpy_function(advance, [ticket], dtypes)
+        shapes = [1], [], *(spec.shape for spec in specs)
+        ticket, more, *arrays = map(tf.ensure_shape, results, shapes)
+        return ticket, (more, tuple(arrays))
 
-    @plain
-    def shaped(_: tf.Tensor, *arrays: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return tuple(map(tf.ensure_shape, arrays, [spec.shape for spec in specs]))
-
-    return tf.data.Dataset.range(1).flat_map(follow).map(shaped)
+    steps = tf.data.Dataset.range(2**62).scan(tf.zeros([1], tf.int64), step)
+    return steps.take_while(plain(lambda more, _: more))
 
 
 @plain
@@ -58,7 +56,7 @@ def stream_of_dicts(
 ) -> tf.data.Dataset:
     """Dicts of arrays, nested as `specs` is, each drawn only when it is asked for."""
     arrays = stream(lambda: map(tf.nest.flatten, start()), tf.nest.flatten(specs))
-    return untuned(arrays.map(lambda *values: tf.nest.pack_sequence_as(specs, values)))
+    return untuned(arrays.map(lambda _, values: tf.nest.pack_sequence_as(specs, values)))
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
