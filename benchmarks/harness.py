@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 import resource
@@ -89,6 +90,7 @@ def timed(work: Callable[[], float]) -> Timing:
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         return time.process_time() + children.ru_utime + children.ru_stime
 
+    gc.collect()  # So that no run pays for clearing up after another.
     wall_before, cpu_before = time.perf_counter(), cpu()
     amount = work()
     return Timing(amount, time.perf_counter() - wall_before, cpu() - cpu_before)

@@ -49,14 +49,17 @@ def print_processes(rows: list[list[str]]) -> None:
 
 def resuming(layer: DataLayer) -> None:
     def restore(state: dict[str, object]) -> int:
-        fresh = DataLayer(layer.corpus, max_length=256)
+        fresh = layer.replace()
         fresh.load_state_dict(state)
-        return len(next(iter(fresh)))
+        with iter(fresh) as batches:
+            return len(next(batches))
 
-    states = {f"{step:,}": layer.state_dict(step) for step in (10, len(layer) - 1)}
-    timings = race({name: functools.partial(restore, state) for name, state in states.items()}, 5)
-    rows = [[name, f"{t.wall:.2f}", f"{t.cpu:.2f}"] for name, t in timings.items()]
-    print_table(["New layer to first batch, at step", "Wall s", "CPU s"], rows)
+    entrants = {"Making the layer": lambda: DataLayer(layer.corpus, max_length=256).counts.kept}
+    for step in 10, len(layer) - 1:
+        name = f"From `load_state_dict` to the batch of step {step:,}"
+        entrants[name] = functools.partial(restore, layer.state_dict(step))
+    rows = [[name, f"{t.wall:.3f}", f"{t.cpu:.3f}"] for name, t in race(entrants, 5).items()]
+    print_table(["Resuming, once indexed", "Wall s", "CPU s"], rows)
 
 
 def workers(layer: DataLayer, files: list[str]) -> None:

@@ -38,7 +38,7 @@ def user_files(tmp_path, monkeypatch):
         write_pairs(f"shards/train-0000{n}-of-00002", random_pairs(200, seed=n))
 
 
-@pytest.mark.parametrize("page", filter(programs, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(programs, PAGES)], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs_from_top_to_bottom(page, user_files):
     script = Path("page.py").absolute()  # AutoGraph reads the source of functions.
     script.write_text("\n".join(programs(page)))
