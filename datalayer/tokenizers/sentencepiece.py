@@ -20,7 +20,7 @@ _NORMAL, _USER_DEFINED = 1, 4
 # Many more lists than this at a time set off full garbage collections, which stop all threads.
 _BATCH = 2500
 # In bytes: the mean word too long to be worth a memo, and the mean text too short for an array.
-_LONG_WORD, _SHORT_TEXT = 24, 500
+_LONG_WORD, _SHORT_TEXT = 24, 300
 # The stock rules, none of which looks across a space.
 _NORMALIZERS = ("identity", "nfkc", "nfkc_cf", "nmt_nfkc", "nmt_nfkc_cf")
 
@@ -94,6 +94,7 @@ class SentencePiece(Builtin):
         from sentencepiece import sentencepiece_model_pb2
 
         from datalayer.tokenizers.margins import MAX_LETTERS, Margins
+        from datalayer.tokenizers.runs import encode_in_runs
         from datalayer.tokenizers.words import WordEncoder
 
         model = sentencepiece_model_pb2.ModelProto.FromString(  # type: ignore[attr-defined]
@@ -111,10 +112,12 @@ class SentencePiece(Builtin):
             or _ACROSS_WORDS.search(spellings)
         ):
             return self._encode_flat
+        opens_a_word = np.array([piece.startswith(_SPACE) for piece in pieces])
+        in_runs = functools.partial(encode_in_runs, self._encode_flat, opens_a_word)
         if trainer.model_type == trainer.BPE:
-            return WordEncoder(self._encode_flat)
+            return WordEncoder(self._encode_flat, in_runs)
         if trainer.model_type != trainer.UNIGRAM or len(spellings.encode()) > MAX_LETTERS:
             return self._encode_flat
         scores = np.array([p.score if p.type == _NORMAL else 0 for p in model.pieces], np.float32)
         spelt = [p.piece.encode() * (p.type in (_NORMAL, _USER_DEFINED)) for p in model.pieces]
-        return WordEncoder(self._encode_flat, Margins(spelt, scores))
+        return WordEncoder(self._encode_flat, in_runs, Margins(spelt, scores))

@@ -20,13 +20,16 @@ class WordEncoder:
 
     A word ends at a space that follows something else and is not the text's last byte, so other
     spaces stay in the words. A text that holds U+2581, SentencePiece's own space, is one word.
+    `encode_words`, if given, is a faster way to the ids of words that lie end to end.
 
     If words hold only up to a point, `judge` gives each a cost and a limit, as float32 [words, 2].
     A text in which the cost so far reaches a word's limit is given to `encode` whole.
     """
 
-    def __init__(self, encode: Encoder, judge: Judge | None = None) -> None:
-        self._encode, self._judge = encode, judge
+    def __init__(
+        self, encode: Encoder, encode_words: Encoder | None = None, judge: Judge | None = None
+    ) -> None:
+        self._encode, self._encode_words, self._judge = encode, encode_words or encode, judge
         self._finding = threading.Lock()
         self._memo = Memo()
 
@@ -40,7 +43,7 @@ class WordEncoder:
             earlier, memo.learnt = memo.learnt, learnt
         # Threads encode their new words side by side, and store them in the order found.
         try:
-            ids = self._encode(new)
+            ids = self._encode_words(new)
             verdicts = self._judge(ids) if self._judge else None
             if earlier:
                 earlier.result()

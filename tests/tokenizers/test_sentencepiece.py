@@ -66,6 +66,18 @@ def test_ids_equal_sentencepieces_own(tmp_path, options):
     check()
 
 
+@pytest.mark.parametrize("rules", ["nfkc", "nmt_nfkc", "nmt_nfkc_cf"])
+def test_a_word_that_vanishes_is_not_offset_by_one_that_splits(tmp_path, rules):
+    tokenizer = SentencePiece(model_file(tmp_path, normalization_rule_name=rules))
+    codes = [*range(0xD800), *range(0xE000, 0x20000)]
+    blank = [c for c in map(chr, codes) if not tokenizer._model.normalize(c).strip("▁")]
+    lines = ["a few plain words come first " * 20]
+    for n, character in enumerate(blank):
+        lines += [f"ka{n} {character}", f"ri{n}\xa0to", f"to{n}▁{character}", f"mi{n}"]
+    assert len(blank) > 10
+    assert bulk(tokenizer.encoder(), lines) == tokenizer.encode(lines)
+
+
 def test_unigram_ties_that_rounding_breaks(tmp_path):
     tokenizer = SentencePiece(model_file(tmp_path, model_type="unigram"), add_eos=False)
     lines = sentences(1500, seed=1, longest=80)
