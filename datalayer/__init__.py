@@ -1,7 +1,8 @@
 """An input pipeline for sequence models: index once, plan from lengths, decode in place."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from datalayer.base.lazy import lazy_names
 
 if TYPE_CHECKING:
     from datalayer.base.errors import DataError as DataError
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from datalayer.tokenizers.sentencepiece import SentencePiece as SentencePiece
     from datalayer.tokenizers.vocabulary import Vocabulary as Vocabulary
 
-# Names load on first use, so that a program pays only for the libraries that it needs.
 _HOMES = {
     "DataError": "base.errors",
     "DataLayer": "layer.layer",
@@ -47,13 +47,5 @@ _HOMES = {
     "with_segments": "batch.masks",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'datalayer' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"datalayer.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__ = lazy_names(__name__, _HOMES)
+__dir__ = __all__.copy

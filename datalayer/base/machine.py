@@ -6,16 +6,13 @@ Kernels call an intrinsic without its first argument.
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
+from datalayer.base.arrays import Bytes
 from datalayer.base.jit import inline
-
-Bytes = NDArray[np.uint8]
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic

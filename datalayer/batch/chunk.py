@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Integers
 from datalayer.batch.padding import Batch
-from datalayer.plan.geometry import Geometry, Integers
+from datalayer.plan.geometry import Geometry
 
 Specs = dict[str, tuple[tuple[int | None, ...], np.dtype[Any]]]
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Integers
 from datalayer.base.errors import DataError
 from datalayer.base.jit import inline, kernel
 from datalayer.base.machine import bytes_at, prefetch
 from datalayer.batch.chunk import Chunk, Field
 from datalayer.index.catalog import DATA, DATA_SIZE, Catalog
 from datalayer.index.scan import CHECK_BITS, CHECK_MASK
-from datalayer.plan.geometry import Geometry, Integers
+from datalayer.plan.geometry import Geometry
 from datalayer.plan.plan import Lot
 from datalayer.shards.crc import crc32c
 from datalayer.shards.varints import read_ids

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Integers
 from datalayer.base.cache import Cache
 from datalayer.base.errors import DataError
 from datalayer.base.jit import inline, kernel
@@ -17,8 +18,6 @@ from datalayer.base.machine import bytes_at, load32, load64, prefetch
 from datalayer.index.scan import Reading, combine
 from datalayer.index.shard_index import ShardIndex, open_indexes
 from datalayer.shards.shard import Shard
-
-Integers = NDArray[np.int64]
 
 # The columns of a catalog's table, which has a row for each shard.
 DATA, DATA_SIZE, _LOCATIONS, _LENGTHS, _FIRST_EXAMPLE = range(5)

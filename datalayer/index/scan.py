@@ -20,10 +20,10 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Bytes
 from datalayer.base.cache import Facts
 from datalayer.base.errors import DataError
 from datalayer.base.jit import kernel
-from datalayer.base.machine import Bytes
 from datalayer.base.mapping import map_file
 from datalayer.base.prefetch import Prefetcher
 from datalayer.base.progress import Advance

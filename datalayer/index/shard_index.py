@@ -9,9 +9,9 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Bytes
 from datalayer.base.cache import Cache, Entry, Facts, Job, file_stamp
 from datalayer.base.errors import DataError
-from datalayer.base.machine import Bytes
 from datalayer.base.mapping import map_file
 from datalayer.base.prefetch import Prefetcher
 from datalayer.base.progress import Advance, progress

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datalayer.base.arrays import Integers
 from datalayer.base.cache import Cache
 from datalayer.base.errors import DataError
 from datalayer.batch.chunk import fields_of
@@ -16,7 +17,7 @@ from datalayer.batch.decoding import Decoder
 from datalayer.index.catalog import Catalog
 from datalayer.index.scan import NO_ID, Reading
 from datalayer.layer.settings import Settings
-from datalayer.plan.geometry import Geometry, Integers, round_up
+from datalayer.plan.geometry import Geometry, round_up
 from datalayer.plan.plan import Plan
 from datalayer.plan.random import derive
 from datalayer.plan.selection import Census, Selection

@@ -4,9 +4,8 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Integers = NDArray[np.int64]
+from datalayer.base.arrays import Integers
 
 UNLIMITED = 2**40
 

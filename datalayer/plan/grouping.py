@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Integers
 from datalayer.base.jit import kernel
-from datalayer.plan.geometry import Geometry, Integers, round_up
+from datalayer.plan.geometry import Geometry, round_up
 from datalayer.plan.random import shuffle_groups
 from datalayer.plan.selection import Lengths
 

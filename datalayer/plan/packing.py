@@ -10,8 +10,9 @@ import dataclasses
 
 import numpy as np
 
+from datalayer.base.arrays import Integers
 from datalayer.base.jit import inline, kernel
-from datalayer.plan.geometry import Geometry, Integers
+from datalayer.plan.geometry import Geometry
 from datalayer.plan.grouping import Cut, Order, join_ranges, sort_by_group
 from datalayer.plan.random import derive, permutation
 from datalayer.plan.selection import Lengths

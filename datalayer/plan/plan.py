@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datalayer.plan.geometry import Geometry, Integers, round_up
+from datalayer.base.arrays import Integers
+from datalayer.plan.geometry import Geometry, round_up
 from datalayer.plan.grouping import Grouper, Levels, Order, join_ranges
 from datalayer.plan.packing import Packer
 from datalayer.plan.random import derive, permutation

@@ -12,7 +12,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from datalayer.plan.geometry import Integers
+from datalayer.base.arrays import Integers
 from datalayer.plan.random import derive, permute
 
 EPOCH = 1 << 40

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Integers
 from datalayer.base.jit import kernel
 from datalayer.index.catalog import Catalog
-from datalayer.plan.geometry import Integers
 
 Lengths = NDArray[np.int32]
 

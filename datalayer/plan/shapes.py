@@ -6,8 +6,9 @@ from fractions import Fraction
 
 import numpy as np
 
+from datalayer.base.arrays import Integers
 from datalayer.base.jit import kernel
-from datalayer.plan.geometry import Geometry, Integers
+from datalayer.plan.geometry import Geometry
 from datalayer.plan.grouping import Levels
 from datalayer.plan.selection import Selection
 

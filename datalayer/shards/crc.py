@@ -9,8 +9,9 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
+from datalayer.base.arrays import Bytes
 from datalayer.base.jit import inline, kernel
-from datalayer.base.machine import Bytes, call_llvm, load64
+from datalayer.base.machine import call_llvm, load64
 
 _ALL = 0xFFFFFFFF
 

@@ -8,8 +8,8 @@ Every other layout, legal or not, is called irregular here and left to the proto
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Bytes
 from datalayer.base.jit import inline, kernel
-from datalayer.base.machine import Bytes
 from datalayer.shards.varints import read_varint
 
 _FIELD_1, _FIELD_2 = 0x0A, 0x12

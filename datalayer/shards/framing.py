@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Bytes
 from datalayer.base.errors import DataError
 from datalayer.base.jit import kernel
-from datalayer.base.machine import Bytes, load32, load64
+from datalayer.base.machine import load32, load64
 from datalayer.shards.crc import masked_crc
 
 HEADER_BYTES = 12

@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Bytes
 from datalayer.base.jit import inline, kernel
-from datalayer.base.machine import Bytes, count_bits, load32, top_bits, trailing_zeros
+from datalayer.base.machine import count_bits, load32, top_bits, trailing_zeros
 
 
 @inline

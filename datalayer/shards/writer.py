@@ -5,12 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Bytes, Int32s
 from datalayer.base.jit import inline, kernel
-from datalayer.base.machine import Bytes
 from datalayer.shards.crc import masked_crc
 from datalayer.shards.framing import FOOTER_BYTES, HEADER_BYTES
 
-Int32s = NDArray[np.int32]
 Int64s = NDArray[np.int64]
 
 # The tags of length-delimited protobuf fields 1, 2 and 3.

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Bytes
 from datalayer.base.errors import DataError
 from datalayer.base.jit import kernel
-from datalayer.base.machine import Bytes
 from datalayer.shards import framing
 from datalayer.shards.example import BYTES_LIST, INT64_LIST, find_features, key_table
 from datalayer.shards.framing import FOOTER_BYTES, HEADER_BYTES

@@ -1,7 +1,8 @@
 """The TensorFlow adapters."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from datalayer.base.lazy import lazy_names
 
 if TYPE_CHECKING:
     from datalayer.tensors.inference import output_specs as output_specs
@@ -18,13 +19,5 @@ _HOMES = {
     "output_specs": "inference",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__ = lazy_names(__name__, _HOMES)
+__dir__ = __all__.copy

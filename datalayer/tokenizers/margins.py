@@ -10,12 +10,11 @@ undo. The ids themselves always come from SentencePiece.
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Bytes, Int32s
 from datalayer.base.jit import inline, kernel
-from datalayer.base.machine import Bytes
 from datalayer.tokenizers.ragged import Ids, Offsets, offsets_of
 
 Floats = NDArray[np.float32]
-Int32s = NDArray[np.int32]
 
 # Two ways of cutting may each be off at every piece. The bound is doubled again, to spare.
 _ERROR = 4 * 2.0**-24

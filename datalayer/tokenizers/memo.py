@@ -5,11 +5,10 @@ from concurrent.futures import Future
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Bytes, Int32s
 from datalayer.base.jit import inline, kernel
-from datalayer.base.machine import Bytes, load64, trailing_zeros
+from datalayer.base.machine import load64, trailing_zeros
 from datalayer.tokenizers.ragged import Ids, Offsets, Texts
-
-Int32s = NDArray[np.int32]
 
 # A memo that has grown past either of these starts again.
 _MAX_WORDS, _MAX_BYTES = 1 << 20, 32 << 20

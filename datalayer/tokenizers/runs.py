@@ -1,5 +1,8 @@
 """Encodes many words as a few texts, since SentencePiece spends more on a text than on a word."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,38 +10,60 @@ from datalayer.tokenizers.protocol import Encoder
 from datalayer.tokenizers.ragged import Ids, Texts
 
 _WORDS_IN_A_RUN = 64
-# The first bytes of characters that no stock normalizer deletes or turns into a space.
-_LASTING = np.zeros(256, np.bool_)
-_LASTING[np.r_[0x21:0x7F, 0xC3:0xE1, 0xE4:0xEE, 0xF0]] = True
+# For each first byte of a UTF-8 character, the bits of a little-endian word that it takes up.
+_CHARACTER_BITS = np.repeat([0xFF, 0xFFFF, 0xFFFFFF, 0xFFFFFFFF], [0xC0, 0x20, 0x10, 0x10])
 
 
-def encode_in_runs(encode: Encoder, opens_a_word: NDArray[np.bool_], words: Texts) -> Ids:
-    """The ids of `words`, which lie end to end.
+class RunEncoder:
+    """Gives the ids of words that lie end to end, as `encode` would.
 
-    `opens_a_word` marks the pieces that start with U+2581. Every word in a run gives at least one.
-    So a run with as many of them as it has words is cut at them, and the words of any other run
-    are encoded again, one by one.
+    Every word in a run gives at least one piece that opens a word. So a run with as many of those
+    as it has words is cut at them, and the words of any other run are encoded again, one by one.
+
+    Args:
+        encode: Texts to ids.
+        opens_a_word: Whether each id's piece starts with U+2581.
+        vanishes: Whether the normalizer leaves nothing of a character but space.
     """
-    letters = np.frombuffer(words.data, np.uint8)
-    alone = ~_LASTING[letters[words.starts]]
-    # A space of its own, or U+2581, could merge with the one that follows the word.
-    spaces = (letters == 0x20) | (letters == 0x96) & (np.roll(letters, -1) == 0x81)
-    alone[np.searchsorted(words.stops, np.flatnonzero(spaces), "right")] = True
-    breaks = alone | np.roll(alone, 1)
-    breaks[::_WORDS_IN_A_RUN] = True
-    firsts = np.flatnonzero(breaks)
-    sizes = np.diff(firsts, append=words.size)
-    lasts = firsts + sizes - 1
-    spaced = np.insert(letters, words.stops, 0x20).tobytes()
-    runs = encode(Texts(spaced, words.starts[firsts] + firsts, words.stops[lasts] + lasts))
 
-    openings = np.flatnonzero(opens_a_word[runs.values])
-    counts = np.diff(np.searchsorted(openings, runs.offsets))
-    cut = (counts == sizes) & (sizes > 1)
-    offsets = runs.offsets[:-1].repeat(sizes)
-    offsets[cut.repeat(sizes)] = openings[cut.repeat(counts)]
-    ids = Ids(runs.values, np.append(offsets, len(runs.values)))
-    again = np.flatnonzero((~cut & (sizes > 1)).repeat(sizes))
-    if not len(again):
-        return ids
-    return ids.replaced(again, encode(Texts(words.data, words.starts[again], words.stops[again])))
+    def __init__(
+        self, encode: Encoder, opens_a_word: NDArray[np.bool_], vanishes: Callable[[str], bool]
+    ) -> None:
+        self._encode, self._opens_a_word = encode, opens_a_word
+        self._vanishes = functools.cache(
+            lambda code: vanishes(code.to_bytes(4, "little").rstrip(b"\0").decode())
+        )
+
+    def __call__(self, words: Texts) -> Ids:
+        letters = np.frombuffer(words.data, np.uint8)
+        alone = self._must_be_alone(words, letters)
+        breaks = alone | np.roll(alone, 1)
+        breaks[::_WORDS_IN_A_RUN] = True
+        firsts = np.flatnonzero(breaks)
+        sizes = np.diff(firsts, append=words.size)
+        lasts = firsts + sizes - 1
+        spaced = np.insert(letters, words.stops, 0x20).tobytes()
+        runs = self._encode(
+            Texts(spaced, words.starts[firsts] + firsts, words.stops[lasts] + lasts)
+        )
+
+        openings = np.flatnonzero(self._opens_a_word[runs.values])
+        counts = np.diff(np.searchsorted(openings, runs.offsets))
+        cut = (counts == sizes) & (sizes > 1)
+        offsets = runs.offsets[:-1].repeat(sizes)
+        offsets[cut.repeat(sizes)] = openings[cut.repeat(counts)]
+        ids = Ids(runs.values, np.append(offsets, len(runs.values)))
+        again = np.flatnonzero((~cut & (sizes > 1)).repeat(sizes))
+        if not len(again):
+            return ids
+        singly = self._encode(Texts(words.data, words.starts[again], words.stops[again]))
+        return ids.replaced(again, singly)
+
+    def _must_be_alone(self, words: Texts, letters: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        """Marks words that may give no piece, or whose own space may merge with the next."""
+        heads = np.ndarray(len(letters), "<u4", words.data + bytes(3), strides=1)[words.starts]
+        codes, which = np.unique(heads & _CHARACTER_BITS[heads & 0xFF], return_inverse=True)
+        alone = np.array([*map(self._vanishes, codes.tolist())], np.bool_)[which]
+        spaces = (letters == 0x20) | (letters == 0x96) & (np.roll(letters, -1) == 0x81)
+        alone[np.searchsorted(words.stops, np.flatnonzero(spaces), "right")] = True
+        return alone

@@ -89,12 +89,15 @@ class SentencePiece(Builtin):
         sizes = np.concatenate([[0], *(np.diff(part.offsets) for part in parts)])
         return Ids(np.concatenate([part.values for part in parts]), np.cumsum(sizes))
 
+    def _vanishes(self, character: str) -> bool:
+        return not self._model.normalize(character).strip(_SPACE)
+
     def _word_encoder(self) -> Encoder:
         """An encoder that works word by word, if this model then gives the very same ids."""
         from sentencepiece import sentencepiece_model_pb2
 
         from datalayer.tokenizers.margins import MAX_LETTERS, Margins
-        from datalayer.tokenizers.runs import encode_in_runs
+        from datalayer.tokenizers.runs import RunEncoder
         from datalayer.tokenizers.words import WordEncoder
 
         model = sentencepiece_model_pb2.ModelProto.FromString(  # type: ignore[attr-defined]
@@ -113,7 +116,7 @@ class SentencePiece(Builtin):
         ):
             return self._encode_flat
         opens_a_word = np.array([piece.startswith(_SPACE) for piece in pieces])
-        in_runs = functools.partial(encode_in_runs, self._encode_flat, opens_a_word)
+        in_runs = RunEncoder(self._encode_flat, opens_a_word, self._vanishes)
         if trainer.model_type == trainer.BPE:
             return WordEncoder(self._encode_flat, in_runs)
         if trainer.model_type != trainer.UNIGRAM or len(spellings.encode()) > MAX_LETTERS:

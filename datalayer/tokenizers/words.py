@@ -7,8 +7,9 @@ from concurrent.futures import Future
 import numpy as np
 from numpy.typing import NDArray
 
+from datalayer.base.arrays import Int32s
 from datalayer.base.jit import kernel
-from datalayer.tokenizers.memo import Int32s, Memo
+from datalayer.tokenizers.memo import Memo
 from datalayer.tokenizers.protocol import Encoder
 from datalayer.tokenizers.ragged import Ids, Offsets, Texts
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from datalayer.base.arrays import Bytes
 from datalayer.base.errors import DataError
 from datalayer.base.jit import kernel
-from datalayer.base.machine import Bytes
 from datalayer.sources.lines import MAX_LINE_BYTES, Lines, read_lines
 from datalayer.sources.reader import Block, Column, Mark, needs_tokenizer, not_int32
 from datalayer.sources.tables.columns import Name, Place, TableReader, from_arrow

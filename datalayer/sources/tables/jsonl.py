@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from datalayer.base.arrays import Bytes
 from datalayer.base.errors import DataError
 from datalayer.base.jit import kernel
-from datalayer.base.machine import Bytes
 from datalayer.sources.lines import Lines, read_lines
 from datalayer.sources.reader import Block, Column, Mark, not_int32
 from datalayer.sources.tables.columns import TableReader, from_arrow, leaves, position
