@@ -8,6 +8,7 @@ import functools
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -23,6 +24,7 @@ from benchmarks.harness import (
     race,
     real_data,
     run_parts,
+    timed,
     wmt_copies,
 )
 from datalayer import DataLayer, SentencePiece, Table, TFRecords
@@ -58,24 +60,33 @@ def headline(folder: Path) -> None:
     files = wmt_copies(folder / "wmt", 100)
     make = functools.partial(DataLayer, files, max_tokens=4096, max_length=tf_data.MAX_LENGTH)
     layer, peer = make(), tf_data.vectorised(files)
-    tokens, fastest = tokens_of(layer, files), consumers.in_a_function(peer)
-    pairs = {
-        "NumPy, index ready": (lambda: drain(make()), fastest),
-        "NumPy, first run with indexing": (lambda: first_run(make), fastest),
-        "`dataset()` inside `tf.function`": (consumers.in_a_function(layer), fastest),
-        "`dataset()` from a Python loop": map(consumers.from_python, (layer, peer)),
-        "`build_graph()` in a session": map(
-            consumers.in_a_session, (make, lambda: tf_data.vectorised(files))
-        ),
-        "`distribute()`, 2 replicas": map(consumers.distributed, (layer, peer)),
-        "Keras `fit`": map(consumers.keras_fit, (layer, peer)),
+    tokens, rows = tokens_of(layer, files), []
+
+    def compare(ours: Mapping[str, Epoch], theirs: Epoch, rounds: int = 5) -> None:
+        *timings, base = measure({**ours, "tf.data": theirs}, tokens, rounds)
+        for name, t in zip(ours, timings, strict=True):
+            speeds = f"{t.rate / 1e6:.1f}", f"{base.rate / 1e6:.1f}", f"{t.rate / base.rate:.1f}x"
+            rows.append([name, *speeds, f"{t.cpu:.2f}", f"{base.cpu:.2f}"])
+
+    def through(consumer: Callable[[Any], Epoch], name: str, *feeds: object) -> None:
+        ours, theirs = map(consumer, feeds)
+        compare({name: ours}, theirs)
+
+    # tf.data is fastest inside a function, and its speed varies most there, so it gets more rounds.
+    fastest = {
+        "NumPy, index ready": lambda: drain(make()),
+        "NumPy, first run with indexing": lambda: first_run(make),
+        "`dataset()` inside `tf.function`": consumers.in_a_function(layer),
     }
-    rows = []
-    for name, (ours, theirs) in pairs.items():
-        a, b = measure({"ours": ours, "theirs": theirs}, tokens, 5)
-        speeds = f"{a.rate / 1e6:.0f}", f"{b.rate / 1e6:.1f}", f"{a.rate / b.rate:.1f}x"
-        rows.append([name, *speeds, f"{a.cpu:.2f}", f"{b.cpu:.2f}"])
+    compare(fastest, consumers.in_a_function(peer), 15)
+    through(consumers.from_python, "`dataset()` from a Python loop", layer, peer)
+    in_a_graph = functools.partial(tf_data.vectorised, files)
+    through(consumers.in_a_session, "`build_graph()` in a session", make, in_a_graph)
+    through(consumers.keras_fit, "Keras `fit`", layer, peer)
+    through(consumers.distributed, "`distribute()`, 2 replicas", layer, peer)
     print_table(["Interface", "datalayer", "tf.data", "Ratio", "CPU s", "tf.data CPU s"], rows)
+    usual = timed(consumers.in_a_function(tf_data.per_example(files)))
+    print(f"`per_example`: {tokens / usual.wall / 1e6:.2f}, with {usual.cpu:.0f} CPU s.\n")
 
 
 def short_sentences(folder: Path) -> str:
