@@ -18,8 +18,9 @@ lint: .venv/with-lint
 benchmark: .venv/with-benchmark
 	$(BIN)/python -m benchmarks
 
+# The pip that comes with Python 3.11 takes minutes to find a boto3 that suits s3fs.
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 
 .venv/with-core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
