@@ -3,6 +3,7 @@
 python -m examples.demo
 """
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -53,6 +54,7 @@ def show_translations(model: Transformer, layer: DataLayer, words: list[str]) ->
 def main() -> None:
     keras.utils.set_random_seed(0)
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["DATALAYER_CACHE"] = f"{folder}/cache"
         print("== Generating numbers and dates in English and German", flush=True)
         words = write_corpus(Path(folder))
         shards = f"{folder}/train-*"
