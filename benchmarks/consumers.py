@@ -11,12 +11,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from benchmarks.tf_data import OUTPUTS
 from datalayer import DataLayer, shift_right
 
 Feed = DataLayer | tf.data.Dataset
 Epoch = Callable[[], object]
 
-KEYS = ("source", "source_length", "target", "target_length")
 REPLICAS = 2
 
 tf.config.set_logical_device_configuration(
@@ -33,7 +33,9 @@ def _dataset(feed: Feed) -> tf.data.Dataset:
 
 
 def _tokens(batch: Any) -> tf.Tensor:
-    _, source_length, _, target_length = map(batch.get, KEYS) if isinstance(batch, dict) else batch
+    _, source_length, _, target_length = (
+        map(batch.get, OUTPUTS) if isinstance(batch, dict) else batch
+    )
     return tf.reduce_sum(source_length + target_length)
 
 
@@ -104,7 +106,7 @@ def keras_fit(feed: Feed) -> Epoch:
         return lambda: model.fit(**arguments, verbose=0)
 
     def for_keras(*row: tf.Tensor) -> tuple[Any, ...]:
-        batch = dict(zip(KEYS, row, strict=True))
+        batch = dict(zip(OUTPUTS, row, strict=True))
         x = {"source": batch["source"], "decoder_input": shift_right(batch, 1)}
         return x, batch["target"], tf.cast(batch["target"] > 0, tf.float32)
 

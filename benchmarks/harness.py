@@ -11,8 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +82,11 @@ def wmt_copies(folder: Path, copies: int) -> list[str]:
 def copies_of(shard: str | Path, folder: Path, copies: int) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     return [str(shutil.copyfile(shard, folder / f"train-{n:05}")) for n in range(copies)]
+
+
+def real_tokens(batches: Iterable[Mapping[str, Any]]) -> int:
+    """Reads NumPy batches to the end, and counts the ids of both sides."""
+    return sum(int(b["source_length"].sum() + b["target_length"].sum()) for b in batches)
 
 
 def timed(work: Callable[[], float]) -> Timing:

@@ -16,6 +16,7 @@ from benchmarks.harness import (
     peak_private_megabytes,
     print_table,
     race,
+    real_tokens,
     run_parts,
     timed,
     wmt_copies,
@@ -25,10 +26,10 @@ from datalayer import DataLayer
 TOKENS_IN_A_COPY = 561_383
 EPOCH = """
 import logging, resource, sys, datalayer
+from benchmarks.harness import real_tokens
 logging.disable()
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-layer = datalayer.DataLayer(sys.argv[1], max_length=256)
-tokens = sum(int(b["source_length"].sum() + b["target_length"].sum()) for b in layer)
+tokens = real_tokens(datalayer.DataLayer(sys.argv[1], max_length=256))
 assert tokens == int(sys.argv[2]), tokens
 """
 
@@ -64,8 +65,7 @@ def resuming(layer: DataLayer) -> None:
 
 def workers(layer: DataLayer, files: list[str]) -> None:
     def share(count: int) -> int:
-        batches = layer.replace(num_workers=count, worker_id=count // 2)
-        return sum(int(b["source_length"].sum() + b["target_length"].sum()) for b in batches)
+        return real_tokens(layer.replace(num_workers=count, worker_id=count // 2))
 
     peer = consumers.in_a_function(tf_data.vectorised(files[:100]))
     entrants = {f"1 of {count:,}": functools.partial(share, count) for count in (8, 64, 1024)}

@@ -31,6 +31,7 @@ from benchmarks.harness import (
     print_table,
     race,
     real_data,
+    real_tokens,
     run_parts,
     timed,
 )
@@ -77,8 +78,7 @@ def train(folder: Path, pairs: Pairs, model_type: str) -> Path:
 def read_epoch(corpus: Corpus, cold: bool = True) -> int:
     if cold:
         empty_cache()
-    layer = datalayer.DataLayer(corpus, max_tokens=4096)
-    return sum(int(b["source_length"].sum() + b["target_length"].sum()) for b in layer)
+    return real_tokens(datalayer.DataLayer(corpus, max_tokens=4096))
 
 
 def infinibatch_epoch(paths: Sequence[Path], model: sentencepiece.SentencePieceProcessor) -> int:

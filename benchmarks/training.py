@@ -13,11 +13,11 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from benchmarks import harness, tf_data
+from benchmarks.tf_data import OUTPUTS
 from datalayer import DataLayer
 from examples.trainer import Trainer
 from examples.transformer import Batch, Transformer
 
-KEYS = ("source", "source_length", "target", "target_length")
 PEER = "tf.data per_example"
 VOCAB_SIZE = 1024
 # tf.data's first batches all come from its commonest buckets, and are not typical.
@@ -49,7 +49,7 @@ def main() -> None:
         files = harness.wmt_copies(folder, 32)
         layer = functools.partial(DataLayer, files, max_tokens=4096, max_length=tf_data.MAX_LENGTH)
         feeds = {
-            PEER: tf_data.per_example(files).map(lambda *row: dict(zip(KEYS, row, strict=True))),
+            PEER: tf_data.per_example(files).map(lambda *row: dict(zip(OUTPUTS, row, strict=True))),
             "plain layer": layer().dataset(),
             "packed layer": layer(pack=True).dataset(),
         }

@@ -3,20 +3,17 @@
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
-from datalayer.base.arrays import Bytes, Int32s
+from datalayer.base.arrays import Bytes, Int32s, Integers
 from datalayer.base.jit import inline, kernel
 from datalayer.shards.crc import masked_crc
 from datalayer.shards.framing import FOOTER_BYTES, HEADER_BYTES
-
-Int64s = NDArray[np.int64]
 
 # The tags of length-delimited protobuf fields 1, 2 and 3.
 _FIRST, _SECOND, _INT64_LIST = 0x0A, 0x12, 0x1A
 
 
-def to_records(features: Mapping[str, tuple[Int32s, Int64s]]) -> Bytes:
+def to_records(features: Mapping[str, tuple[Int32s, Integers]]) -> Bytes:
     """Framed Examples. A feature is its flat values and the offsets, from 0, of each example's."""
     keys = [np.frombuffer(name.encode(), np.uint8) for name in features]
     lists = [
@@ -76,7 +73,9 @@ def _put_fixed(out: Bytes, at: int, value: int, size: int) -> None:
 
 
 @kernel
-def _measure(key: int, values: Int32s, offsets: Int64s, packed: Int64s, entries: Int64s) -> None:
+def _measure(
+    key: int, values: Int32s, offsets: Integers, packed: Integers, entries: Integers
+) -> None:
     """Sets the bytes that each example's ids take, and that their whole map entry takes."""
     for row in range(len(packed)):
         size = 0
@@ -87,7 +86,7 @@ def _measure(key: int, values: Int32s, offsets: Int64s, packed: Int64s, entries:
 
 
 @kernel
-def _place(bodies: Int64s, cursors: Int64s) -> int:
+def _place(bodies: Integers, cursors: Integers) -> int:
     """Sets where each example's first entry goes, and returns the size of all the records."""
     end = 0
     for row in range(len(bodies)):
@@ -98,7 +97,7 @@ def _place(bodies: Int64s, cursors: Int64s) -> int:
 
 @kernel
 def _write_entries(
-    key: Bytes, values: Int32s, offsets: Int64s, packed: Int64s, out: Bytes, cursors: Int64s
+    key: Bytes, values: Int32s, offsets: Integers, packed: Integers, out: Bytes, cursors: Integers
 ) -> None:
     for row in range(len(packed)):
         feature = _field_size(_list_size(packed[row]))
@@ -126,7 +125,7 @@ def _write_entries(
 
 
 @kernel
-def _write_frames(bodies: Int64s, out: Bytes) -> None:
+def _write_frames(bodies: Integers, out: Bytes) -> None:
     start = 0
     for body in bodies:
         payload = start + HEADER_BYTES

@@ -126,8 +126,10 @@ class Tile(Mapping[str, Any]):
             return function({**self._tensors, **self._overridden(chunk)})
 
         first = apply(self._first_chunks[dim])
-        count = streams.tiles.chunk_count(dim) if streams else 1
-        if streams is None or count == 1:
+        if streams is None:
+            return first
+        count = streams.tiles.chunk_count(dim)
+        if count == 1:
             return first
         ticket = streams.open(dim, self._tensors)
 
